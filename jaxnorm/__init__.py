@@ -1,0 +1,28 @@
+"""Local response normalization and batch normalization for JAX."""
+
+from jaxnorm._batch_norm import BatchNormGrads, batch_norm, batch_norm_grad
+from jaxnorm._fold import fold_batch_norm
+from jaxnorm._lrn import lrn, lrn_grad
+from jaxnorm._moments import Moments, batch_moments, merge_moments
+from jaxnorm._running import RunningStats, init_running, update_running
+from jaxnorm._training import batch_norm_step, batch_norm_train, batch_renorm
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BatchNormGrads",
+    "Moments",
+    "RunningStats",
+    "batch_moments",
+    "batch_norm",
+    "batch_norm_grad",
+    "batch_norm_step",
+    "batch_norm_train",
+    "batch_renorm",
+    "fold_batch_norm",
+    "init_running",
+    "lrn",
+    "lrn_grad",
+    "merge_moments",
+    "update_running",
+]

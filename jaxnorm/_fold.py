@@ -1,0 +1,68 @@
+"""Fold a batch norm into the linear layer before it."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnorm import _checks
+from jaxnorm._arguments import jitted, optional_numbers
+from jaxnorm._batch_norm import affine, normalize
+from jaxnorm._types import Axis, Input
+
+
+@jitted(bias=optional_numbers)
+def fold_batch_norm(
+    kernel: Input,
+    bias: Input | None,
+    mean: Input,
+    variance: Input,
+    *,
+    out_axis: Axis,
+    scale: Input | None = None,
+    offset: Input | None = None,
+    epsilon: Input = 1e-3,
+) -> tuple[Array, Array]:
+    """The kernel and bias of one layer that does the work of a linear layer and its batch norm.
+
+        gain   = scale / sqrt(variance + epsilon)
+        kernel = kernel * gain
+        bias   = (bias - mean) * gain + offset
+
+    `mean`, `variance`, `scale` and `offset` are scalars, or hold one value for each output channel.
+
+    Args:
+        kernel: The weights of a dense or convolutional layer, of any shape.
+        bias: That layer's bias, or `None` if it has none.
+        out_axis: The axis of `kernel` that holds the output channels, or a tuple of them: -1 for
+            Flax, 0 for PyTorch's `Linear` and `Conv`, 1 for its `ConvTranspose`. It has no default,
+            since a square kernel would hide a wrong one.
+
+    Returns:
+        The new kernel, with the shape and dtype of the old one, and the new bias, with the shape of
+        the output channels and the dtype of the old bias, or else of the kernel.
+
+    Examples:
+        >>> kernel, bias = jaxnorm.fold_batch_norm(
+        ...     [[1, 2], [3, 4]], None, [1, 2], 3, scale=[20, 200], epsilon=1, out_axis=-1
+        ... )
+        >>> print(kernel, bias)
+        [[ 10. 200.]
+         [ 30. 400.]] [ -10. -200.]
+    """
+    kernel = _checks.real(kernel, "kernel")
+    channels = _checks.axes(out_axis, kernel, "out_axis")
+    bias = jnp.zeros((), kernel.dtype) if bias is None else _checks.real(bias, "bias")
+    epsilon = _checks.scalar(epsilon, "epsilon", kernel)
+
+    def per_channel(value: Input, name: str) -> Array:
+        array = _checks.parameter(value, name, kernel, channels)
+        if any(size != 1 for axis, size in enumerate(array.shape) if axis not in channels):
+            raise ValueError(f"{name} has shape {array.shape}, but to be folded it may vary only along out_axis.")
+        return jnp.broadcast_to(array, _checks.channel_shape(kernel, channels, keepdims=True))
+
+    scale, offset = affine(scale, offset, kernel, channels)
+    scale, offset = per_channel(scale, "scale"), per_channel(offset, "offset")
+    mean, variance = per_channel(mean, "mean"), per_channel(variance, "variance")
+    zero = jnp.zeros_like(mean)
+    new_kernel = normalize(kernel, zero, variance, scale, zero, epsilon, None)
+    new_bias = normalize(per_channel(bias, "bias"), mean, variance, scale, offset, epsilon, None)
+    return new_kernel, new_bias.reshape(_checks.channel_shape(kernel, channels)).astype(bias.dtype)

@@ -1,0 +1,23 @@
+"""Powers without XLA's general `pow`, which is several times slower on CPU than the rest of LRN."""
+
+import functools
+import operator
+
+import jax.numpy as jnp
+from jax import Array
+from jax.scipy.special import xlogy
+
+
+def inverse_power(base: Array, exponent: Array | float) -> Array:
+    """`base ** -exponent`."""
+    if not isinstance(exponent, float) or not (4 * exponent).is_integer() or not 0 < exponent <= 8:
+        return jnp.exp(xlogy(-exponent, base))
+    # A multiple of 1/4 is a product of square roots. `rsqrt` would do, but does not always vectorise.
+    whole, quarters = divmod(int(4 * exponent), 4)
+    inverse = 1 / base
+    factors = [inverse] * whole
+    if quarters & 2:
+        factors.append(jnp.sqrt(inverse))
+    if quarters & 1:
+        factors.append(jnp.sqrt(jnp.sqrt(inverse)))
+    return functools.reduce(operator.mul, factors)
