@@ -1,0 +1,296 @@
+"""Sharded runs equal a one-device run, and communicate little."""
+
+import re
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import jaxnorm
+from tests.reference import assert_close, assert_values, f64, normal, value_and_pullback
+
+SHAPE = (24, 4, 14, 6)
+X, DY, SCALE, OFFSET = normal(SHAPE, mean=3), normal(SHAPE, 1), normal(6, 2), normal(6, 3)
+# On 8 devices the shards hold 3, 1, 0, 2, 3, 3, 0 and 3 valid rows.
+VALID = np.array([row < count for count in (3, 1, 0, 2, 3, 3, 0, 3) for row in range(3)])
+MASK = VALID.reshape(-1, 1, 1, 1)
+PADDED_X, PADDED_DY = jnp.where(MASK, X, np.nan), jnp.where(MASK, DY, np.inf)
+
+
+def make_mesh(shape=(8,), names=("batch",), kind=AxisType.Auto):
+    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
+    return Mesh(devices, names, axis_types=(kind,) * len(shape))
+
+
+def layer(x, scale, offset, mask=None, **options):
+    return jaxnorm.batch_norm_train(x, scale=scale, offset=offset, mask=mask, **options)
+
+
+def with_gradients(function, x, dy, scale, offset, mask=None):
+    y, pullback, moments = jax.vjp(partial(function, mask=mask), x, scale, offset, has_aux=True)
+    return y, *pullback(dy), moments
+
+
+def assert_equals_one_device(results):
+    y, dx, *rest = jax.tree.map(np.asarray, results)
+    y, dx = y.reshape(SHAPE), dx.reshape(SHAPE)
+    assert_close((y[VALID], dx[VALID], rest), with_gradients(layer, X[VALID], DY[VALID], SCALE, OFFSET))
+    np.testing.assert_array_equal([y[~VALID], dx[~VALID]], 0)
+
+
+def collectives(function, *arguments, **jit_options):
+    """The kind and the number of values of each collective in the compiled program."""
+    text = jax.jit(function, **jit_options).lower(*arguments).compile().as_text()
+    found = re.findall(
+        r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text
+    )
+    return [
+        (kind, sum(np.prod([int(n) for n in dims.split(",") if n]) for dims in re.findall(r"\[([\d,]*)\]", shapes)))
+        for shapes, kind in found
+    ]
+
+
+SPECS = [P(("a", "b")), P("a", "b"), P(None, "a", "b"), P("a", None, None, "b"), P()]
+
+
+def place(mesh, spec, *arrays):
+    def sharding(array):
+        return NamedSharding(
+            mesh, P(*(name if size > 1 else None for name, size in zip(spec, array.shape, strict=False)))
+        )
+
+    return [jax.device_put(array, sharding(array)) for array in arrays]
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_jit(kind, spec):
+    mesh = make_mesh((4, 2), ("a", "b"), kind)
+    x, dy, mask = place(mesh, spec, PADDED_X, PADDED_DY, MASK)
+    with jax.set_mesh(mesh):
+        results = jax.jit(partial(with_gradients, layer))(x, dy, np.asarray(SCALE), np.asarray(OFFSET), mask)
+    assert_equals_one_device(results)
+    assert results[0].sharding.is_equivalent_to(x.sharding, 4)
+    assert results[-1].mean.sharding.is_fully_replicated or len(spec) == 4
+
+
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_every_other_operation_under_jit(kind, spec):
+    def everything(x, dy, scale):
+        running = jaxnorm.init_running(6)
+        functions = [
+            partial(jaxnorm.lrn, depth_radius=(1, 2)),
+            partial(jaxnorm.lrn, depth_radius=2, axis=(1, 2)),
+            partial(jaxnorm.lrn, depth_radius=6, axis=2),
+            lambda x: jaxnorm.batch_norm(x, scale, 2.0),
+            lambda x: jaxnorm.batch_renorm(x, running, scale=scale)[0],
+        ]
+        return (
+            [value_and_pullback(function, dy, x) for function in functions],
+            jaxnorm.lrn_grad(x, dy),
+            jaxnorm.batch_norm_grad(x, dy, scale, 2.0, scale=scale),
+            jaxnorm.batch_norm_step(x, running, training=True),
+        )
+
+    mesh = make_mesh((4, 2), ("a", "b"), kind)
+    x, dy = place(mesh, spec, X, DY)
+    with jax.set_mesh(mesh):
+        results = jax.jit(everything)(x, dy, np.asarray(SCALE))
+    assert_close(results, jax.jit(everything)(X, DY, SCALE))
+
+
+def test_an_explicitly_sharded_array_outside_a_mesh_context():
+    (x,) = place(make_mesh((4, 2), ("a", "b"), AxisType.Explicit), P("a", None, None, "b"), X)
+    assert_close((layer(x, SCALE, OFFSET), jaxnorm.lrn(x)), (layer(X, SCALE, OFFSET), jaxnorm.lrn(X)))
+
+
+def sharded_layer(check_vma, mesh=None):
+    rows = P("batch")
+    mapped = jax.shard_map(
+        partial(layer, axis_name="batch"),
+        mesh=mesh or make_mesh(),
+        in_specs=(rows, P(), P(), rows),
+        out_specs=(rows, P()),
+        check_vma=check_vma,
+    )
+    return lambda x, scale, offset, mask: mapped(x, scale, offset, mask)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_grad_outside_shard_map(check_vma):
+    run = jax.jit(partial(with_gradients, sharded_layer(check_vma)))
+    assert_equals_one_device(run(PADDED_X, PADDED_DY, SCALE, OFFSET, MASK))
+
+
+def local_gradients(x, dy, scale, offset, mask, *, already_summed):
+    y, dx, *shared, moments = with_gradients(partial(layer, axis_name="batch"), x, dy, scale, offset, mask)
+    return y, dx, *(shared if already_summed else jax.lax.psum(shared, "batch")), moments
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_grad_inside_shard_map(check_vma):
+    rows = P("batch")
+    run = jax.shard_map(
+        partial(local_gradients, already_summed=check_vma),
+        mesh=make_mesh(),
+        in_specs=(rows, rows, P(), P(), rows),
+        out_specs=(rows, rows, P(), P(), P()),
+        check_vma=check_vma,
+    )
+    assert_equals_one_device(jax.jit(run)(PADDED_X, PADDED_DY, SCALE, OFFSET, MASK))
+
+
+def by_device(array):
+    return np.reshape(array, (8, -1, *array.shape[1:]))
+
+
+def shared_by_all(tree):
+    for leaf in jax.tree.leaves(tree):
+        assert (np.asarray(leaf) == np.asarray(leaf)[:1]).all()
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[0], tree)
+
+
+MAPS = {"vmap": partial(jax.vmap, axis_name="batch"), "pmap": partial(jax.pmap, axis_name="batch", backend="cpu")}
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_grad_outside_a_map(name):
+    mapped = MAPS[name](partial(layer, axis_name="batch"), in_axes=(0, None, None, 0))
+    *results, moments = with_gradients(
+        lambda *arguments, mask: mapped(*arguments, mask),
+        *map(by_device, (PADDED_X, PADDED_DY)),
+        np.asarray(SCALE),
+        np.asarray(OFFSET),
+        by_device(MASK),
+    )
+    assert_equals_one_device((*results, shared_by_all(moments)))
+
+
+@pytest.mark.parametrize("name", MAPS)
+def test_grad_inside_a_map(name):
+    mapped = MAPS[name](partial(local_gradients, already_summed=False), in_axes=(0, 0, None, None, 0))
+    y, dx, *shared = mapped(by_device(PADDED_X), by_device(PADDED_DY), SCALE, OFFSET, by_device(MASK))
+    assert_equals_one_device((y, dx, *shared_by_all(shared)))
+
+
+def test_shard_map_over_two_named_axes_in_half_precision():
+    spec, x, dy = P("a", "b"), X.astype("bfloat16"), DY.astype("bfloat16")
+    mapped = jax.shard_map(
+        partial(layer, axis_name=("a", "b")),
+        mesh=make_mesh((4, 2), ("a", "b")),
+        in_specs=(spec, P(), P()),
+        out_specs=(spec, P()),
+    )
+    results = jax.jit(partial(with_gradients, lambda *arguments, mask: mapped(*arguments)))(x, dy, SCALE, OFFSET)
+    expected = with_gradients(layer, x, dy, SCALE, OFFSET)
+    assert_close(results[:2], expected[:2], float(jnp.finfo("bfloat16").eps))
+    assert_close(results[2:], expected[2:])
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_lrn_and_given_statistics_in_shard_map(check_vma):
+    def function(x, p):
+        return jaxnorm.batch_norm(jaxnorm.lrn(x, depth_radius=2, alpha=p[0] ** 2), p, p * p + 1, scale=p)
+
+    rows = P("batch")
+    mapped = jax.shard_map(function, mesh=make_mesh(), in_specs=(rows, P()), out_specs=rows, check_vma=check_vma)
+    assert_close(*(jax.jit(partial(value_and_pullback, f))(DY, X, SCALE) for f in (mapped, function)))
+
+
+@pytest.mark.parametrize("name", [*MAPS, "shard_map"])
+def test_groups(name):
+    groups = [[0, 5, 6], [1, 2, 3, 4, 7]]
+
+    def local(x, dy):
+        function = partial(layer, axis_name="batch", axis_index_groups=groups)
+        return with_gradients(function, x, dy, np.asarray(SCALE), np.asarray(OFFSET))[:2]
+
+    x, dy = np.array(by_device(X)), by_device(DY)
+    x[1] = np.nan  # It must stay in its own group.
+    spread = partial(jax.shard_map, mesh=make_mesh(), in_specs=P("batch"), out_specs=P("batch"))
+    y, dx = (MAPS[name](local) if name in MAPS else jax.jit(spread(local)))(x, dy)
+    first = np.array(groups[0])
+    assert_close((f64(y)[first], f64(dx)[first]), with_gradients(layer, x[first], dy[first], SCALE, OFFSET)[:2])
+
+
+@pytest.mark.parametrize(("second", "expected"), [([True, False, False], [4, 12.5, 4]), ([False] * 3, [2, 2 / 3, 3])])
+def test_shards_are_weighted_by_count(second, expected):
+    x, mask = np.float32([1, 2, 3, 10, 99, 99])[:, None], np.array([True] * 3 + second)[:, None]
+    assert_values(jax.jit(sharded_layer(True, make_mesh((2,))))(x, 1.0, 0.0, mask)[1], expected)
+
+
+def test_known_gradient_across_two_devices():
+    mapped = jax.shard_map(
+        lambda x, scale: jaxnorm.batch_norm_train(x, scale=scale, epsilon=1e-5, axis=(), axis_name="batch")[0],
+        mesh=make_mesh((2,)),
+        in_specs=(P("batch"), P()),
+        out_specs=P("batch"),
+    )
+    _, (dx, dscale) = value_and_pullback(
+        jax.jit(mapped), np.float32([[1, 0], [0, 2]]), np.float32([[1, 2], [3, 10]]), 1.0
+    )
+    assert_values(dx, [0.223446, -0.110309, -0.161220, 0.048083])
+    assert_values(dscale, 2.545583)
+
+
+def test_sorted_shards_with_a_large_mean():
+    x = np.sort(normal((80_000, 1), mean=9000), 0)
+    _, moments = jax.jit(sharded_layer(True))(x, 1.0, 0.0, np.ones(x.shape, bool))
+    np.testing.assert_allclose(moments.variance, f64(x).var(), rtol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings", "shard_map"])
+def test_a_synchronised_layer_needs_two_small_all_reduces_each_way(how, masked, dtype):
+    mesh = make_mesh(kind=AxisType.Explicit if how == "explicit" else AxisType.Auto)
+    function = sharded_layer(True) if how == "shard_map" else layer
+    arrays = [X.astype(dtype), DY.astype(dtype), MASK]
+    options = {"in_shardings": NamedSharding(mesh, P("batch"))} if how == "in_shardings" else {}
+    arrays = [np.asarray(array) for array in arrays] if options else place(mesh, P("batch"), *arrays)
+    scale, offset = np.asarray(SCALE), np.asarray(OFFSET)
+
+    forward = collectives(lambda x, dy, mask: function(x, scale, offset, mask if masked else None), *arrays, **options)
+    both = collectives(
+        lambda x, dy, mask: with_gradients(function, x, dy, scale, offset, mask if masked else None), *arrays, **options
+    )
+    assert 1 <= len(forward) <= 2
+    assert len(both) - len(forward) <= 2
+    assert all(kind == "all-reduce" and size <= 4 * SHAPE[-1] for kind, size in both)
+
+
+def test_a_batch_on_the_second_axis_is_not_gathered():
+    x, dy = place(make_mesh(), P(None, "batch"), normal((5, 24, 6)), normal((5, 24, 6), 1))
+    found = collectives(partial(with_gradients, layer), x, dy, np.asarray(SCALE), np.asarray(OFFSET))
+    assert {kind for kind, _ in found} == {"all-reduce"}
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("axis", [1, -1, (1, 2)])
+def test_lrn_needs_no_collective(kind, axis):
+    function = partial(value_and_pullback, partial(jaxnorm.lrn, depth_radius=2, axis=axis))
+    assert collectives(function, *place(make_mesh(kind=kind), P("batch"), DY, X)) == []
+
+
+def test_two_processes():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-m", "tests.two_processes", str(port)]
+    root = Path(__file__).parents[1]
+    workers = [subprocess.Popen([*command, str(rank)], cwd=root, stdout=subprocess.PIPE, text=True) for rank in (0, 1)]
+    try:
+        outputs = [worker.communicate(timeout=120)[0] for worker in workers]
+    finally:
+        for worker in workers:
+            worker.kill()
+    assert all("equal to one device" in output for output in outputs)

@@ -1,0 +1,124 @@
+"""Running statistics, merged moments and folding."""
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jaxnorm import (
+    Moments,
+    RunningStats,
+    batch_moments,
+    batch_norm,
+    batch_norm_step,
+    batch_norm_train,
+    fold_batch_norm,
+    init_running,
+    merge_moments,
+    update_running,
+)
+from tests.reference import assert_close, assert_values, f64, normal
+
+OLD = RunningStats(np.float32([7]), np.float32([9]))
+
+
+def test_stored_field_names_never_change():
+    assert RunningStats._fields == ("mean", "variance")
+    assert Moments._fields == ("mean", "variance", "count")
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(("shape", "expected"), [(3, (3,)), ([2, 3], (2, 3)), ((), ())])
+def test_init(shape, expected):
+    wanted = RunningStats(np.zeros(expected, np.float32), np.ones(expected, np.float32))
+    chex.assert_trees_all_equal(init_running(shape), wanted, strict=True)
+
+
+@pytest.mark.parametrize(("unbiased", "variance"), [(False, 1.0), (True, 1.1)])
+def test_update(unbiased, variance):
+    _, running = batch_norm_step([[1], [3]], init_running(1), training=True, decay=0.9, unbiased=unbiased)
+    assert_values(running, [0.2, variance])
+
+
+def test_an_unbiased_update_from_one_value_keeps_the_variance():
+    y, running = batch_norm_step([[5]], OLD, training=True, scale=2, offset=3, decay=0.5, unbiased=True)
+    assert_values([y[0], *running], [3, 6, 9])
+
+
+@pytest.mark.parametrize("unbiased", [False, True])
+@pytest.mark.parametrize(
+    ("x", "mask", "is_finite"),
+    [
+        (np.zeros((0, 1)), None, True),
+        ([[1], [2]], [[False], [False]], True),
+        ([[1], [np.inf]], None, False),
+        ([[1], [np.nan]], None, False),
+        ([[-1e30], [1e30]], None, False),
+    ],
+)
+def test_a_bad_batch_leaves_the_state_alone(x, mask, is_finite, unbiased):
+    y, running = batch_norm_step(x, OLD, training=True, mask=mask, unbiased=unbiased)
+    chex.assert_trees_all_equal(running, OLD)
+    assert np.isfinite(y).all() == is_finite
+
+
+def test_a_bad_channel_does_not_hold_back_the_others():
+    _, running = batch_norm_step([[1, 1], [np.inf, 5]], init_running(2), training=True, decay=0)
+    assert_values(running, [[0, 3], [1, 4]])
+
+
+def test_the_state_keeps_its_dtype_and_does_not_overflow_it():
+    old = RunningStats(np.float16([0, 0]), np.float16([1, 1]))
+    new = update_running(old, batch_moments([[-1000, 1], [1000, 5]]), decay=0.5)
+    chex.assert_trees_all_equal(new, RunningStats(np.float16([0, 1.5]), np.float16([1, 2.5])), strict=True)
+
+
+def test_no_gradient_passes_through_the_update():
+    def total(x, running, decay):
+        return sum(batch_norm_step(x, running, training=True, decay=decay)[1]).sum()
+
+    for gradient in jax.tree.leaves(jax.grad(total, (0, 1, 2))(normal((4, 1)), OLD, 0.9)):
+        np.testing.assert_array_equal(gradient, 0)
+
+
+def test_a_step_is_its_parts():
+    x, running = normal((4, 3, 5)), RunningStats(normal(3, 1), jnp.exp(normal(3, 2)))
+    options = {"scale": normal(3, 3), "offset": normal(3, 4), "epsilon": 0.1, "axis": 1, "mask": x > -1}
+    y, moments = batch_norm_train(x, **options)
+    assert_close(batch_norm_step(x, running, training=True, **options), (y, update_running(running, moments)))
+    assert_close(batch_norm_step(x, running, training=False, **options), (batch_norm(x, *running, **options), running))
+
+
+def test_merge():
+    merged = merge_moments(batch_moments([[0], [2]]), batch_moments([[10], [12], [14], [16]]))
+    assert_values(merged, [9, 35.6667, 6])
+
+
+@pytest.mark.parametrize("nothing", [Moments([0], [0], [0]), Moments([np.nan], [np.inf], [0])])
+def test_merging_nothing_changes_nothing(nothing):
+    moments = Moments(*np.float32([[1e30], [0.3], [5]]))
+    chex.assert_trees_all_equal(merge_moments(moments, nothing), merge_moments(nothing, moments), moments)
+    assert_values(merge_moments(nothing, nothing), [0, 0, 0])
+
+
+def test_merging_many_batches():
+    batches = normal((200, 50, 2), mean=100)
+    merged, _ = jax.lax.scan(
+        lambda total, x: (merge_moments(total, batch_moments(x)), None), Moments(*jnp.zeros((3, 2))), batches
+    )
+    assert_close(merged, (f64(batches).mean((0, 1)), f64(batches).var((0, 1)), np.full(2, 10_000)))
+
+
+def test_fold():
+    kernel, bias = fold_batch_norm([[1, 2], [3, 4]], None, [1, 2], 3, scale=[20, 200], epsilon=1, out_axis=1)
+    assert_values(kernel, [[10, 200], [30, 400]])
+    assert_values(bias, [-10, -200])
+
+
+def test_fold_keeps_dtypes_and_the_precision_of_a_wide_bias():
+    kernel, bias = fold_batch_norm(
+        jnp.ones((2, 3), "bfloat16"), np.float32([1001, 1002]), 1000, 1, out_axis=0, epsilon=0
+    )
+    assert (kernel.dtype, bias.dtype) == (jnp.bfloat16, np.float32)
+    assert_values(bias, [1, 2])

@@ -1,0 +1,159 @@
+"""Every operation under every JAX transformation, beside its plain formula under the same one."""
+
+import subprocess
+import sys
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm
+from jaxnorm import _batch_norm, _lrn, _spread
+from tests.reference import assert_close, batch_norm_plain, large_residuals, lrn_plain, normal, train_plain
+
+# Each takes x of shape (5, 4) and a positive parameter of shape (4,).
+OPERATIONS = {
+    "lrn": (
+        lambda x, p: jaxnorm.lrn(x, depth_radius=(1, 2), bias=p[0], alpha=p[1], beta=p[2]),
+        lambda x, p: lrn_plain(x, {1: (1, 2)}, p[0], p[1], p[2]),
+    ),
+    "batch_norm": (
+        lambda x, p: jaxnorm.batch_norm(x, p, p * p, scale=-p, offset=2 * p, epsilon=p[0]),
+        lambda x, p: batch_norm_plain(x, p[None], (p * p)[None], -p[None], 2 * p[None], p[0]),
+    ),
+    "batch_norm_train": (
+        lambda x, p: jaxnorm.batch_norm_train(x, scale=p, offset=-p, mask=np.ones((5, 1), bool))[0],
+        lambda x, p: train_plain(x, p, -p),
+    ),
+}
+
+
+def loss(f):
+    return lambda x, p: jnp.sin(f(x, p) + x).sum()
+
+
+def gradient(f):
+    return jax.grad(loss(f), (0, 1))
+
+
+def stack(array):
+    return jnp.stack([array, 1.5 * array])
+
+
+def scanned(f):
+    return lambda x, p: jax.lax.scan(lambda x, p: (f(x, p) + x * x / 9, None), x, stack(p))[0]
+
+
+TRANSFORMS = {
+    "grad": gradient,
+    "vmap over data": lambda f: lambda x, p: jax.vmap(gradient(f), (0, None))(stack(x), p),
+    "vmap over parameters": lambda f: lambda x, p: jax.vmap(gradient(f), (None, 0))(x, stack(p)),
+    "grad of vmap": lambda f: lambda x, p: gradient(jax.vmap(f, (1, None), 1))(jnp.stack([x, x * x], 1), p),
+    "jvp": lambda f: lambda x, p: jax.jvp(f, (x, p), (jnp.cos(x), p)),
+    "linearize": lambda f: lambda x, p: jax.linearize(f, x, p)[1](jnp.cos(x), p),
+    "jacfwd": lambda f: jax.jacfwd(f, 1),
+    "hessian": lambda f: jax.hessian(loss(f)),
+    "third order": lambda f: gradient(lambda x, p: gradient(lambda x, p: gradient(f)(x, p)[0] / 9)(x, p)[0] / 9),
+    "scan": lambda f: gradient(scanned(f)),
+    "checkpoint": lambda f: gradient(jax.checkpoint(f)),
+}
+
+
+@pytest.mark.parametrize("transform", TRANSFORMS)
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_transform(operation, transform):
+    x, p = normal((5, 4)), jnp.array([1.5, 0.7, 0.6, 1.1])
+    ours, plain = (jax.jit(TRANSFORMS[transform](f))(x, p) for f in OPERATIONS[operation])
+    assert_close(ours, plain)
+
+
+@pytest.mark.parametrize("transform", ["jvp", "hessian", "scan", "checkpoint", "vmap over parameters"])
+def test_half_precision_training_under_a_transform(transform):
+    x, p = normal((5, 4), dtype="bfloat16"), jnp.array([1.5, 0.7, 0.6, 1.1])
+    ours, plain = OPERATIONS["batch_norm_train"]
+
+    def rounded(x, p):
+        return plain(x.astype("float32"), p).astype("bfloat16")
+
+    run = TRANSFORMS[transform]
+    assert_close(jax.jit(run(ours))(x, p), jax.jit(run(rounded))(x, p), 2 * float(jnp.finfo("bfloat16").eps))
+
+
+@pytest.mark.parametrize(
+    ("module", "function"),
+    [
+        (_lrn, jaxnorm.lrn),
+        (_batch_norm, lambda x: jaxnorm.batch_norm(x, 1, 2)),
+        (_spread, lambda x: jaxnorm.batch_moments(x).variance),
+    ],
+)
+def test_grad_returns_what_the_hand_derived_rule_returns(module, function, monkeypatch):
+    """With the rule's dx doubled, the gradient doubles. Autodiff of the forward would not notice."""
+    x, rule = normal((5, 4)), module._backward
+    before = jax.grad(lambda x: function(x).sum())(x)
+
+    def copy(f):
+        return type(f)(f.__code__, f.__globals__)
+
+    def doubled(*arguments):
+        dx, *rest = original(*arguments)  # noqa: F821
+        return 2 * dx, *rest
+
+    monkeypatch.setitem(vars(module), "original", copy(rule))
+    monkeypatch.setattr(rule, "__code__", doubled.__code__)
+    jax.clear_caches()
+    after = jax.grad(lambda x: function(x).sum())(x)
+    jax.clear_caches()
+    assert np.abs(before).max() > 0.1
+    assert_close(after, 2 * before)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        jaxnorm.lrn,
+        partial(jaxnorm.lrn, depth_radius=2, axis=1),
+        lambda x: jaxnorm.batch_norm(x, x[0, 0], 2, scale=x[0, 1]),
+        jaxnorm.batch_moments,
+        jaxnorm.batch_norm_train,
+        partial(jaxnorm.batch_norm_train, mask=np.ones((16, 16, 1), bool)),
+        partial(jaxnorm.batch_renorm, running=(0, 1)),
+        partial(jaxnorm.batch_norm_step, running=(np.zeros(16), np.ones(16)), training=True),
+    ],
+)
+def test_only_x_is_kept_for_the_backward_pass(function, dtype):
+    x = jax.ShapeDtypeStruct((16, 16, 16), dtype)
+    assert large_residuals(function, x) == [x.dtype]
+
+
+def test_an_argument_that_is_not_differentiated_adds_no_nan():
+    _, tangent = jax.jvp(lambda offset: jaxnorm.batch_norm([np.inf, 1], 0, 1, offset=offset), (0.0,), (1.0,))
+    np.testing.assert_array_equal(tangent, [1, 1])
+
+
+def test_new_scalars_do_not_recompile(caplog):
+    x, running = normal((6, 7)), jaxnorm.init_running(7)
+    jaxnorm.lrn(x)
+    jaxnorm.batch_norm_step(x, running, training=True)
+    with jax.log_compiles():
+        jaxnorm.lrn(x, bias=2, alpha=np.float32(0.3))
+        jaxnorm.batch_norm_step(x, running, training=True, epsilon=1e-5, decay=np.float64(0.9))
+        assert not caplog.records
+        jaxnorm.lrn(x, beta=0.123)
+        assert caplog.records
+
+
+def test_import_starts_no_backend_changes_no_setting_and_loads_no_extra():
+    program = """
+import sys, jax
+before = dict(jax.config.values)
+import jaxnorm
+assert before == dict(jax.config.values)
+assert not {"flax", "equinox"} & set(sys.modules)
+jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
+print(len(jax.devices("cpu")))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).strip() == "3"
