@@ -71,7 +71,7 @@ def _as_flag(value: Any, name: str) -> bool:
     return bool(value)
 
 
-def _as_scalar(value: Any, name: str) -> Any:
+def as_scalar(value: Any, name: str) -> Any:
     """A Python float where possible, so that 1, 1.0 and np.float32(1) share a compiled program."""
     if type(value) is float:
         return value
@@ -84,7 +84,7 @@ def _between(low: float, high: float) -> Converter:
     allowed = f"at least {low}" if high == math.inf else f"between {low} and {high}"
 
     def convert(value: Any, name: str) -> Any:
-        value = _as_scalar(value, name)
+        value = as_scalar(value, name)
         is_known = type(value) is float or (
             not isinstance(value, Tracer) and value.ndim == 0 and value.dtype.kind != "c"
         )
@@ -101,7 +101,7 @@ class _StaticFloat(float):
 
 
 def _as_exponent(value: Any, name: str) -> Any:
-    value = _as_scalar(value, name)
+    value = as_scalar(value, name)
     return _StaticFloat(value) if type(value) is float else value
 
 
@@ -118,6 +118,9 @@ def _optional(convert: Converter) -> Converter:
     return lambda value, name: None if value is None else convert(value, name)
 
 
+as_fraction = _between(0, 1)
+optional_numbers = _optional(as_numbers)
+
 # An argument's name means the same thing in every public function, so the name picks the converter.
 _STATIC: dict[str, Converter] = {
     "axis": as_integers,
@@ -131,18 +134,17 @@ _STATIC: dict[str, Converter] = {
 _CONVERTERS: dict[str, Converter] = {
     **_STATIC,
     **dict.fromkeys(["x", "dy", "mean", "variance", "kernel"], as_numbers),
-    **dict.fromkeys(["scale", "offset"], _optional(as_numbers)),
-    **dict.fromkeys(["bias", "alpha"], _as_scalar),
+    **dict.fromkeys(["scale", "offset"], optional_numbers),
+    **dict.fromkeys(["bias", "alpha"], as_scalar),
     **dict.fromkeys(["moments", "a", "b"], _as_record("mean", "variance", "count")),
     "running": _as_record("mean", "variance"),
     "mask": _optional(as_array),
     "beta": _as_exponent,
     "epsilon": _between(0, math.inf),
-    "decay": _between(0, 1),
+    "decay": as_fraction,
     "rmax": _between(1, math.inf),
     "dmax": _between(0, math.inf),
 }
-optional_numbers = _optional(as_numbers)
 
 
 def jitted(**overrides: Converter) -> Callable[[Callable[P, R]], Callable[P, R]]:
