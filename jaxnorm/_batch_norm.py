@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxnorm import _checks, _sharding
@@ -33,12 +34,13 @@ def masked(values: Array, mask: Array | None) -> Array:
 
 
 def _backward(
-    shared: Axes, dy: Array, x: Array, mean: Array, variance: Array, scale: Array, offset: Array, mask: Array | None
+    _: np.dtype, dy: Array, x: Array, mean: Array, variance: Array, scale: Array, offset: Array, mask: Array | None
 ) -> tuple[Array | None, ...]:
+    shared = tuple(axis for axis, size in enumerate(mean.shape) if size == 1)
     r = lax.rsqrt(variance)
-    dy = masked(widen(dy), mask)
-    doffset, dy_centred = sum_pair(dy, dy * masked(widen(x) - mean, mask), shared)
-    dx = masked(dy * (scale * r), mask)
+    valid_dy = masked(widen(dy), mask)
+    doffset, dy_centred = sum_pair(valid_dy, valid_dy * masked(widen(x) - mean, mask), shared, source=dy.dtype)
+    dx = masked(valid_dy * (scale * r), mask)
     dmean = -doffset * (scale * r)
     dscale = dy_centred * r
     dvariance = -0.5 * dscale * (scale * r) * r
@@ -47,11 +49,11 @@ def _backward(
 
 @with_gradient(_backward)
 def _forward(
-    shared: Axes, x: Array, mean: Array, variance: Array, scale: Array, offset: Array, mask: Array | None
+    dtype: np.dtype, x: Array, mean: Array, variance: Array, scale: Array, offset: Array, mask: Array | None
 ) -> Array:
-    """The parameters have one shape, with size 1 on the `shared` axes. `variance` includes epsilon."""
+    """The four parameters have one shape, and `variance` includes epsilon."""
     # Subtract first: folding the mean into the offset would cancel badly when the mean is large.
-    return masked((widen(x) - mean) * (scale * lax.rsqrt(variance)) + offset, mask).astype(x.dtype)
+    return masked((widen(x) - mean) * (scale * lax.rsqrt(variance)) + offset, mask).astype(dtype)
 
 
 def affine(scale: Input | None, offset: Input | None, x: Array, channels: Axes) -> tuple[Array, Array]:
@@ -63,13 +65,21 @@ def affine(scale: Input | None, offset: Input | None, x: Array, channels: Axes) 
 
 
 def normalize(
-    x: Array, mean: Array, variance: Array, scale: Array, offset: Array, epsilon: Array, mask: Array | None
+    x: Array,
+    mean: Array,
+    variance: Array,
+    scale: Array,
+    offset: Array,
+    epsilon: Array,
+    mask: Array | None,
+    dtype: np.dtype,
 ) -> Array:
-    """`batch_norm` of checked arguments."""
+    """`batch_norm` of checked arguments, rounded to `dtype`."""
     x, mean, variance, scale, offset, epsilon, mask = _sharding.align(x, mean, variance, scale, offset, epsilon, mask)
-    parameters = [_sharding.like(p, x) for p in jnp.broadcast_arrays(mean, variance + epsilon, scale, offset)]
-    shared = tuple(axis for axis, size in enumerate(parameters[0].shape) if size == 1)
-    return _forward(shared, x, *parameters, mask)
+    mean, variance, scale, offset = (
+        _sharding.like(parameter, x) for parameter in jnp.broadcast_arrays(mean, variance + epsilon, scale, offset)
+    )
+    return _forward(dtype, x, mean, variance, scale, offset, mask)
 
 
 @jitted()
@@ -119,6 +129,7 @@ def batch_norm(
         *affine(scale, offset, x, channels),
         _checks.scalar(epsilon, "epsilon", x),
         _checks.mask(mask, x),
+        x.dtype,
     )
 
 

@@ -9,13 +9,17 @@ from jaxnorm import _checks, _sharding
 from jaxnorm._arguments import jitted
 from jaxnorm._checks import widen
 from jaxnorm._derivatives import with_gradient
-from jaxnorm._tuning import afresh, inverse_power, window_sum, window_sum_of_squares
-from jaxnorm._types import Axis, Input, Radius, Window
+from jaxnorm._tuning import afresh, inverse_power, merge_rows, window_sum, window_sum_of_squares
+from jaxnorm._types import Axes, Axis, Input, Radius, Window
 
 
 class _Static(NamedTuple):
     window: Window
     beta: float | None  # None when beta is traced.
+
+    @property
+    def axes(self) -> Axes:
+        return tuple(axis for axis, _, _ in self.window)
 
 
 def _terms(static: _Static, x: Array, bias: Array, alpha: Array, beta: Array) -> tuple[Array, Array, Array]:
@@ -81,7 +85,8 @@ def lrn(
     """
     x = _checks.real(x, "x")
     static, arrays = _prepare(x, depth_radius, bias, alpha, beta, axis)
-    return _sharding.like(_forward(static, *arrays), x)
+    restore, arrays = merge_rows(*arrays, untouched=static.axes)
+    return _sharding.like(restore(_forward(static, *arrays)), x)
 
 
 @jitted()
@@ -111,13 +116,13 @@ def lrn_grad(
 
     Examples:
         >>> print(jaxnorm.lrn_grad([1, 2, 3], [2, 3, 4], depth_radius=1, alpha=2))
-        [ 0.4166 -0.0214 -0.0301]
+        [ 0.4165 -0.158   0.0261]
     """
     x = _checks.real(x, "x")
-    dy = _checks.shaped_like(dy, "dy", x, "x").astype(_checks.wide_dtype(x))
+    upstream = _checks.shaped_like(dy, "dy", x, "x").astype(_checks.wide_dtype(x))
     static, arrays = _prepare(x, depth_radius, bias, alpha, beta, axis)
-    *arrays, dy = _sharding.align(*arrays, dy)
-    return _sharding.like(_backward(static, dy, *arrays)[0], x)
+    restore, (*merged, upstream) = merge_rows(*_sharding.align(*arrays, upstream), untouched=static.axes)
+    return _sharding.like(restore(_backward(static, upstream, *merged)[0]), x)
 
 
 def _prepare(
@@ -125,5 +130,5 @@ def _prepare(
 ) -> tuple[_Static, tuple[Array, ...]]:
     window = _checks.window(depth_radius, axis, x)
     scalars = [_checks.scalar(value, name, x) for name, value in {"bias": bias, "alpha": alpha, "beta": beta}.items()]
-    whole = _sharding.unshard(x, tuple(axis for axis, _, _ in window))
-    return _Static(window, float(beta) if isinstance(beta, float) else None), _sharding.align(whole, *scalars)
+    static = _Static(window, float(beta) if isinstance(beta, float) else None)
+    return static, _sharding.align(_sharding.unshard(x, static.axes), *scalars)

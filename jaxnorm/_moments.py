@@ -25,7 +25,7 @@ class Moments(NamedTuple):
 
     mean: Array
     variance: Array
-    count: Array
+    count: Array  # type: ignore[assignment]  # It hides tuple.count.
 
 
 def moments_of(spread: Spread, channels: Axes) -> Moments:

@@ -38,6 +38,11 @@ def _group_numbers(groups: Groups, size: int) -> np.ndarray:
     return numbers
 
 
+def per_device(array: Array, axis_name: AxisName) -> Array:
+    """Give each member of a named `vmap` its own copy, so that its gradient is summed last, when small."""
+    return array if axis_name is None else jnp.where(lax.axis_index(axis_name) < 0, 0, array)
+
+
 def align(x: Array, *others: Any) -> tuple[Any, ...]:
     """Shard `others` as `x` is, and make all vary over the same `shard_map` axes.
 
@@ -64,13 +69,18 @@ def unshard(x: Array, axes: Axes) -> Array:
 
 
 def whole_axes(x: Array) -> Axes:
-    """The axes of `x` that can be sliced or reshaped without moving data between devices."""
+    """The axes of `x` that can be sliced without moving data between devices."""
     sharding = jax.typeof(x).sharding
     if any(sharding.mesh.shape[name] > 1 for name in sharding.mesh.auto_axes):
         return ()
     # Sharding that is set by `in_shardings` alone does not show while tracing: suspect the batch axis.
     first = 1 if sharding.mesh.empty and jax.device_count() > 1 else 0
     return tuple(a for a in range(first, x.ndim) if sharding.spec[a] is None and isinstance(x.shape[a], int))
+
+
+def reshapable_axes(x: Array) -> Axes:
+    """The `whole_axes` that can also be split and merged. An explicit mesh refuses many such reshapes."""
+    return () if jax.typeof(x).sharding.mesh.explicit_axes else whole_axes(x)
 
 
 def _reshard(array: Array, x: Array, sharded: list[int]) -> Array:

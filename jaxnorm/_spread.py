@@ -4,9 +4,9 @@ E[x^2] - E[x]^2 loses its digits when the mean is far from 0. Around a pivot nea
 not, and the mean of a small sample is such a pivot.
 """
 
+import dataclasses
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,8 @@ _SAMPLE_RATE = 32
 _HEADROOM = 2.0**-30
 
 
-class Spread(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Spread:
     """A batch around its pivot. The mean is `pivot + shift`, which holds more digits than one float."""
 
     shifted: Array  # x - pivot, in float32 at least.

@@ -12,6 +12,7 @@ from jaxnorm._derivatives import saving_sums
 from jaxnorm._moments import Moments, moments_of
 from jaxnorm._running import RunningStats, update_running
 from jaxnorm._spread import spread_of
+from jaxnorm._tuning import barrier, merge_rows
 from jaxnorm._types import Axis, AxisName, Groups, Input
 
 # From the batch's mean and variance and the given scale and offset, the scale and offset to apply.
@@ -41,10 +42,16 @@ def _train(
         if correct:
             scale, offset = correct(spread.pivot + spread.shift, variance, scale, offset)
         # Both rules get the same wide array: their parts of dx nearly cancel, so neither may be rounded alone.
-        y = normalize(spread.shifted, spread.shift, variance, scale, offset, epsilon, mask)
-        return y.astype(x.dtype), moments_of(spread, channels)
+        shift, variance = (_sharding.per_device(value, axis_name) for value in (spread.shift, variance))
+        y = normalize(spread.shifted, shift, variance, scale, offset, epsilon, mask, x.dtype)
+        return y, moments_of(spread, channels)
 
-    return layer(x, *affine(scale, offset, x, channels), _checks.scalar(epsilon, "epsilon", x), _checks.mask(mask, x))
+    arguments = *affine(scale, offset, x, channels), _checks.scalar(epsilon, "epsilon", x), _checks.mask(mask, x)
+    # Several loops read x, and each would otherwise redo whatever made it. Likewise for dx.
+    # Merging longer rows would gain less than is lost by not fusing with a ReLU.
+    restore, merged = merge_rows(barrier(x), *arguments, untouched=channels, shorter_than=16)
+    y, moments = layer(*merged)
+    return restore(y), moments
 
 
 @jitted()

@@ -10,8 +10,10 @@ from jax.scipy.special import xlogy
 
 def inverse_power(base: Array, exponent: Array | float) -> Array:
     """`base ** -exponent`."""
-    if not isinstance(exponent, float) or not (4 * exponent).is_integer() or not 0 < exponent <= 8:
-        return jnp.exp(xlogy(-exponent, base))
+    if not isinstance(exponent, float) or exponent == 0:
+        return jnp.exp(xlogy(-exponent, base))  # xlogy makes 0 ** 0 come out as 1.
+    if not (4 * exponent).is_integer() or not 0 < exponent <= 8:
+        return jnp.exp(-exponent * jnp.log(base))
     # A multiple of 1/4 is a product of square roots. `rsqrt` would do, but does not always vectorise.
     whole, quarters = divmod(int(4 * exponent), 4)
     inverse = 1 / base

@@ -5,6 +5,7 @@ import itertools
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxnorm import _sharding
@@ -13,15 +14,20 @@ from jaxnorm._types import Axes
 
 # LLVM unrolls a sum of up to this many terms, and can then vectorise the loop around it.
 _BLOCK = 14
+# A 16-bit gradient brings the casts of the layers after it into the loop, so fewer terms fit.
+_NARROW_BLOCK = 8
 
 
-def sum_pair(a: Array, b: Array, axes: Axes) -> tuple[Array, Array]:
-    """`a.sum(axes)` and `b.sum(axes)`, keeping dimensions."""
+def sum_pair(a: Array, b: Array, axes: Axes, source: np.dtype | None = None) -> tuple[Array, Array]:
+    """`a.sum(axes)` and `b.sum(axes)`, keeping dimensions. `source` is the dtype of a gradient in them."""
     plain = functools.partial(_plain, axes=axes)
-    cuttable = [axis for axis in _sharding.whole_axes(a) if axis in axes]
+    cuttable = [axis for axis in _sharding.reshapable_axes(a) if axis in axes]
     if math.prod(a.shape[axis] for axis in cuttable) < 4:
         return plain(a, b)
-    return by_platform(a, b, cpu=functools.partial(_blocked, axes=axes, cuttable=cuttable), accelerator=plain)
+    most = _NARROW_BLOCK if source is not None and source.itemsize < 4 else _BLOCK
+    return by_platform(
+        a, b, cpu=functools.partial(_blocked, axes=axes, cuttable=cuttable, most=most), accelerator=plain
+    )
 
 
 def _plain(a: Array, b: Array, axes: Axes) -> tuple[Array, Array]:
@@ -29,7 +35,7 @@ def _plain(a: Array, b: Array, axes: Axes) -> tuple[Array, Array]:
     return a.sum(axes, keepdims=True), b.sum(axes, keepdims=True)
 
 
-def _blocked(a: Array, b: Array, axes: Axes, cuttable: list[int]) -> tuple[Array, Array]:
+def _blocked(a: Array, b: Array, axes: Axes, cuttable: list[int], most: int) -> tuple[Array, Array]:
     """Sum short blocks, then the few partial sums.
 
     On CPU each reduction is a pass of its own, and a long one has its terms written to memory first.
@@ -38,7 +44,7 @@ def _blocked(a: Array, b: Array, axes: Axes, cuttable: list[int]) -> tuple[Array
     """
     start, stop = _best_run(a.shape, cuttable)
     outer, length, inner = a.shape[:start], math.prod(a.shape[start:stop]), a.shape[stop:]
-    block = _block_size(length)
+    block = next((size for size in range(most, 6, -1) if length % size == 0), min(length, most))
     count = length // block
 
     pairs = lax.complex(a, b).reshape(*outer, length, *inner)
@@ -66,8 +72,3 @@ def _best_run(shape: tuple[int, ...], cuttable: list[int]) -> tuple[int, int]:
 
     best = max(runs, key=merit)
     return best[0], best[-1] + 1
-
-
-def _block_size(length: int) -> int:
-    divisors = [size for size in range(_BLOCK, 6, -1) if length % size == 0]
-    return divisors[0] if divisors else min(length, _BLOCK)
