@@ -1,0 +1,84 @@
+"""The contestants that run on JAX: jaxnorm, plain JAX, Flax, and a copy of x."""
+
+import re
+from functools import partial
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+import jaxnorm
+from benchmarks.cases import EPSILON, Lrn
+from benchmarks.timing import Contestant
+
+
+def plain_lrn(x, radius, bias, alpha, beta, axes):
+    wide = x.astype(jnp.float32)
+    window = [2 * radius + 1 if axis in axes else 1 for axis in range(x.ndim)]
+    squares = lax.reduce_window(wide * wide, 0.0, lax.add, window, [1] * x.ndim, "SAME")
+    return (wide * (bias + alpha * squares) ** -beta).astype(x.dtype)
+
+
+def our_lrn(x, radius, bias, alpha, beta, axes):
+    return jaxnorm.lrn(x, depth_radius=radius, bias=bias, alpha=alpha, beta=beta, axis=axes)
+
+
+def our_batch_norm(case, x, scale, offset, mean, variance, mask):
+    options = {"scale": scale, "offset": offset, "epsilon": EPSILON, "axis": case.axis, "mask": mask}
+    if case.kind == "inference":
+        return jaxnorm.batch_norm(x, mean, variance, **options)
+    return jaxnorm.batch_norm_train(x, **options)[0]
+
+
+def flax_batch_norm(case, x, scale, offset, mean, variance, mask, layer=nn.BatchNorm):
+    variables = {"params": {"scale": scale, "bias": offset}, "batch_stats": {"mean": mean, "var": variance}}
+    module = layer(case.kind == "inference", axis=case.axis, epsilon=EPSILON, dtype=x.dtype)
+    y, _ = module.apply(variables, x, mask=mask, mutable="batch_stats")
+    return y if mask is None else jnp.where(mask, y, 0)
+
+
+def compiled(function, *arguments):
+    program = jax.jit(function).lower(*arguments).compile()
+    entry = program.as_text().split("ENTRY")[-1]
+    return Contestant(
+        lambda: jax.block_until_ready(program(*arguments)),
+        temporary_bytes=program.memory_analysis().temp_size_in_bytes,
+        kernels=len(re.findall(r" (?:fusion|custom-call|reduce-window|reduce|copy)\(", entry)),
+    )
+
+
+def contestant(case, function, backward):
+    """`function` is an LRN or a batch norm with the signature of those above."""
+    inputs = [jnp.asarray(a, case.dtype if a.ndim > 1 else None) for a in case.inputs()]
+    is_lrn = isinstance(case, Lrn)
+    fixed = () if is_lrn else jax.device_put((*case.statistics(), case.mask() if case.kind == "masked" else None))
+
+    def layer(fixed, x, *rest):
+        if is_lrn:
+            return function(x, case.radius, case.bias, case.alpha, case.beta, case.window_axes)
+        y = function(case, x, *rest[:2], *fixed)
+        y = y + rest[2] if case.kind == "residual" else y
+        return jax.nn.relu(y) if case.kind in ("relu", "residual") else y
+
+    def both_ways(dy, fixed, *inputs):
+        y, pullback = jax.vjp(partial(layer, fixed), *inputs)
+        return [y, *pullback(dy)]
+
+    if backward:
+        return compiled(both_ways, jnp.asarray(case.noise(1), case.dtype), fixed, *inputs)
+    return compiled(lambda *arguments: [layer(*arguments)], fixed, *inputs)
+
+
+def contestants(case, backward):
+    if isinstance(case, Lrn):
+        functions = {"jaxnorm": our_lrn, "plain JAX": plain_lrn}
+    else:
+        functions = {"jaxnorm": our_batch_norm, "Flax": flax_batch_norm}
+    return {name: contestant(case, function, backward) for name, function in functions.items()}
+
+
+def copy(case):
+    """One read and one write of x. On flat integers, XLA neither skips it nor converts anything."""
+    bits = jnp.asarray(case.noise(0), case.dtype).ravel().view(f"uint{8 * jnp.dtype(case.dtype).itemsize}")
+    return compiled(lambda bits: [~bits], bits)

@@ -1,0 +1,60 @@
+"""PyTorch, eager and compiled. Channels-last cases use its channels-last memory format."""
+
+import jax
+import torch
+import torch.nn.functional as F
+
+from benchmarks.cases import EPSILON, Lrn
+from benchmarks.timing import Contestant
+
+DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
+
+
+def layer_of(case):
+    def lrn(x):
+        size = 2 * case.radius + 1
+        if not case.within_channel:
+            wide = x.float() if DEVICE == "cpu" else x  # It has no bfloat16 kernel on CPU.
+            return F.local_response_norm(wide, size, case.alpha * size, case.beta, case.bias).to(x.dtype)
+        squares = F.avg_pool2d(x * x, size, 1, case.radius, divisor_override=1)
+        return x * (case.bias + case.alpha * squares) ** -case.beta
+
+    if isinstance(case, Lrn):
+        return lrn
+    training = case.kind != "inference"
+    statistics = [None if training else torch.tensor(array, device=DEVICE) for array in case.statistics()]
+
+    def batch_norm(x, scale, offset, residual=None):
+        y = F.batch_norm(x, *statistics, scale, offset, training, eps=EPSILON)
+        y = y if residual is None else y + residual
+        return F.relu(y) if case.kind in ("relu", "residual") else y
+
+    return batch_norm
+
+
+def contestants(case, backward):
+    if getattr(case, "kind", None) == "masked":
+        return {}
+
+    def tensor(array):
+        value = torch.tensor(array, device=DEVICE)
+        return value.to(getattr(torch, case.dtype)).movedim(case.axis, 1) if array.ndim > 1 else value
+
+    def to_numpy(value):
+        return (value.movedim(1, case.axis) if value.ndim > 1 else value).detach().float().cpu().numpy()
+
+    inputs, dy = [tensor(array).requires_grad_(backward) for array in case.inputs()], tensor(case.noise(1))
+
+    def contestant(layer):
+        def run():
+            y = layer(*inputs)
+            results = [y, *torch.autograd.grad(y, inputs, dy)] if backward else [y]
+            if DEVICE == "cuda":
+                torch.cuda.synchronize()
+            return results
+
+        return Contestant(run, to_numpy)
+
+    torch.compiler.reset()
+    layer = layer_of(case)
+    return {"PyTorch": contestant(layer), "torch.compile": contestant(torch.compile(layer, dynamic=False))}
