@@ -9,7 +9,7 @@ from jaxnorm import _checks, _sharding
 from jaxnorm._arguments import jitted
 from jaxnorm._checks import widen
 from jaxnorm._derivatives import with_gradient
-from jaxnorm._tuning import afresh, inverse_power, merge_rows, window_sum, window_sum_of_squares
+from jaxnorm._tuning import afresh, inverse_power, merge_rows, mirrored, window_sum, window_sum_of_squares
 from jaxnorm._types import Axes, Axis, Input, Radius, Window
 
 
@@ -24,7 +24,7 @@ class _Static(NamedTuple):
 
 def _terms(static: _Static, x: Array, bias: Array, alpha: Array, beta: Array) -> tuple[Array, Array, Array]:
     """The window's sum of squares, the denominator D, and D^-beta."""
-    squares = window_sum_of_squares(widen(x), static.window)
+    squares = window_sum_of_squares(widen(x), *static)
     denominator = bias + alpha * squares
     return squares, denominator, inverse_power(denominator, beta if static.beta is None else static.beta)
 
@@ -36,10 +36,11 @@ def _backward(static: _Static, dy: Array, x: Array, bias: Array, alpha: Array, b
     dy_y = widen(dy) * (widen(x) * factor)
     pull = dy_y / denominator
 
-    x, alpha = afresh(x, alpha, static.window)
+    x, alpha = afresh(x, alpha, *static)
     *_, factor = _terms(static, x, bias, alpha, beta)
-    mirrored = tuple((axis, after, before) for axis, before, after in static.window)
-    dx = widen(dy) * factor - 2 * alpha * beta * widen(x) * window_sum(pull, mirrored, x.dtype)
+    dx = widen(dy) * factor - 2 * alpha * beta * widen(x) * window_sum(
+        pull, mirrored(static.window), static.beta, x.dtype
+    )
 
     dbias = -beta * pull.sum()
     dalpha = -beta * (pull * squares).sum()

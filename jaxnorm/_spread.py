@@ -16,7 +16,7 @@ from jaxnorm import _sharding
 from jaxnorm._batch_norm import masked
 from jaxnorm._checks import widen
 from jaxnorm._derivatives import saved, with_gradient
-from jaxnorm._tuning import once_per_channel, sum_pair
+from jaxnorm._tuning import once_per_channel, sum_one, sum_pair
 from jaxnorm._types import Axes, AxisName, Groups
 
 # The mean of 1 value in 32, however they are picked, lies within sqrt(32) deviations of the mean of all.
@@ -112,7 +112,7 @@ def _sample(x: Array, reduced: Axes, mask: Array | None) -> list[Array]:
         return jnp.asarray(math.prod(array.shape[axis] for axis in uniform), values.dtype)
 
     if mask is None:
-        total = values.sum(reduced, keepdims=True)
+        total = sum_one(values, reduced)
         return [total, jnp.full_like(total, positions(sample)), jnp.full_like(total, positions(x))]
     total, sample_count = sum_pair(values, masked(jnp.ones_like(values), mask), reduced)
     return [total, sample_count, jnp.round(sample_count / jnp.maximum(positions(sample), 1)) * positions(x)]

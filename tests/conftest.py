@@ -1,8 +1,11 @@
+import os
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-jax.config.update("jax_num_cpu_devices", 8)
+# With a single device the tuning may also cut the batch axis, so `make test` runs the core that way.
+jax.config.update("jax_num_cpu_devices", int(os.environ.get("TEST_DEVICES", "8")))
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

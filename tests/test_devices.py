@@ -15,6 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
+from benchmarks.hard_inputs import HARD_INPUTS
 from tests.reference import assert_close, assert_values, f64, normal, value_and_pullback
 
 SHAPE = (24, 4, 14, 6)
@@ -240,6 +241,14 @@ def test_known_gradient_across_two_devices():
     )
     assert_values(dx, [0.223446, -0.110309, -0.161220, 0.048083])
     assert_values(dscale, 2.545583)
+
+
+@pytest.mark.parametrize("name", HARD_INPUTS)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_variance_of_millions_of_sharded_values(kind, name):
+    values = HARD_INPUTS[name]()
+    (x,) = place(make_mesh(kind=kind), P("batch"), values.reshape(256, 128, 128, 1))
+    np.testing.assert_allclose(jaxnorm.batch_moments(x).variance, f64(values).var(), rtol=1e-4)
 
 
 def test_sorted_shards_with_a_large_mean():

@@ -8,13 +8,18 @@ from jax import Array
 from jax.scipy.special import xlogy
 
 
+def is_cheap(exponent: float | None) -> bool:
+    """Whether the power is a product of square roots. `None` stands for a traced exponent."""
+    return exponent is not None and (4 * exponent).is_integer() and 0 < exponent <= 8
+
+
 def inverse_power(base: Array, exponent: Array | float) -> Array:
     """`base ** -exponent`."""
     if not isinstance(exponent, float) or exponent == 0:
         return jnp.exp(xlogy(-exponent, base))  # xlogy makes 0 ** 0 come out as 1.
-    if not (4 * exponent).is_integer() or not 0 < exponent <= 8:
+    if not is_cheap(exponent):
         return jnp.exp(-exponent * jnp.log(base))
-    # A multiple of 1/4 is a product of square roots. `rsqrt` would do, but does not always vectorise.
+    # `rsqrt` would save the division, but does not always vectorise.
     whole, quarters = divmod(int(4 * exponent), 4)
     inverse = 1 / base
     factors = [inverse] * whole

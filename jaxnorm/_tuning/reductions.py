@@ -1,8 +1,8 @@
-"""Two sums over the same axes, in one pass over memory."""
+"""Long sums that are accurate, and pairs of them that take one pass over memory."""
 
-import functools
 import itertools
 import math
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,46 +18,58 @@ _BLOCK = 14
 _NARROW_BLOCK = 8
 
 
+def sum_one(values: Array, axes: Axes) -> Array:
+    """`values.sum(axes)`, keeping dimensions."""
+    return by_platform(values, cpu=lambda v: _sum_in_steps(v, axes), accelerator=lambda v: v.sum(axes, keepdims=True))
+
+
 def sum_pair(a: Array, b: Array, axes: Axes, source: np.dtype | None = None) -> tuple[Array, Array]:
     """`a.sum(axes)` and `b.sum(axes)`, keeping dimensions. `source` is the dtype of a gradient in them."""
-    plain = functools.partial(_plain, axes=axes)
     cuttable = [axis for axis in _sharding.reshapable_axes(a) if axis in axes]
-    if math.prod(a.shape[axis] for axis in cuttable) < 4:
-        return plain(a, b)
     most = _NARROW_BLOCK if source is not None and source.itemsize < 4 else _BLOCK
+
+    def on_cpu(a: Array, b: Array) -> tuple[Array, Array]:
+        if math.prod(a.shape[axis] for axis in cuttable) < 4:
+            return _sum_in_steps(a, axes), _sum_in_steps(b, axes)
+        partial = _block_sums(lax.complex(a, b), cuttable, most)
+        first, second = jnp.unstack(_sum_in_steps(jnp.stack([partial.real, partial.imag]), [axis + 1 for axis in axes]))
+        return first, second
+
+    # On accelerators XLA merges sibling reductions by itself.
     return by_platform(
-        a, b, cpu=functools.partial(_blocked, axes=axes, cuttable=cuttable, most=most), accelerator=plain
+        a, b, cpu=on_cpu, accelerator=lambda a, b: (a.sum(axes, keepdims=True), b.sum(axes, keepdims=True))
     )
 
 
-def _plain(a: Array, b: Array, axes: Axes) -> tuple[Array, Array]:
-    """On accelerators XLA merges sibling reductions by itself."""
-    return a.sum(axes, keepdims=True), b.sum(axes, keepdims=True)
+def _sum_in_steps(values: Array, axes: Sequence[int]) -> Array:
+    """Over several axes at once, JAX 0.7 adds thousands of terms in a row, and their rounding piles up."""
+    long_axes = [axis for axis in axes if values.shape[axis] != 1]
+    for position, axis in reversed(list(enumerate(long_axes))):
+        # A step along a sharded axis costs an all-reduce, so two axes that may be sharded stay together.
+        if position > 1 or (position == 1 and axis in _sharding.whole_axes(values)):
+            values = lax.optimization_barrier(values.sum(axis, keepdims=True))
+    return values.sum(axes, keepdims=True)
 
 
-def _blocked(a: Array, b: Array, axes: Axes, cuttable: list[int], most: int) -> tuple[Array, Array]:
-    """Sum short blocks, then the few partial sums.
+def _block_sums(pairs: Array, cuttable: list[int], most: int) -> Array:
+    """Sums of short blocks, with the rank of `pairs`.
 
     On CPU each reduction is a pass of its own, and a long one has its terms written to memory first.
     Packed into a complex number, the two sums are one short reduction that computes its terms on the
     fly. A variadic `lax.reduce` would be too, but JAX cannot transpose that.
     """
-    start, stop = _best_run(a.shape, cuttable)
-    outer, length, inner = a.shape[:start], math.prod(a.shape[start:stop]), a.shape[stop:]
+    start, stop = _best_run(pairs.shape, cuttable)
+    outer, length, inner = pairs.shape[:start], math.prod(pairs.shape[start:stop]), pairs.shape[stop:]
     block = next((size for size in range(most, 6, -1) if length % size == 0), min(length, most))
     count = length // block
 
-    pairs = lax.complex(a, b).reshape(*outer, length, *inner)
+    pairs = pairs.reshape(*outer, length, *inner)
     pairs, rest = jnp.split(pairs, [count * block], start) if length % block else (pairs, None)
     # Neighbours in memory go to different blocks, so that they can share a vector.
     partial = pairs.reshape(*outer, block, count, *inner).sum(start)
     if rest is not None:
         partial = jnp.concatenate([partial, rest], start)
-    partial = jnp.expand_dims(partial, range(start + 1, stop))
-
-    totals = jnp.stack([partial.real, partial.imag]).sum([axis + 1 for axis in axes], keepdims=True)
-    first, second = jnp.unstack(totals)
-    return first, second
+    return jnp.expand_dims(partial, range(start + 1, stop))
 
 
 def _best_run(shape: tuple[int, ...], cuttable: list[int]) -> tuple[int, int]:
@@ -68,7 +80,7 @@ def _best_run(shape: tuple[int, ...], cuttable: list[int]) -> tuple[int, int]:
     def merit(run: list[int]) -> tuple[float, int]:
         length = math.prod(shape[axis] for axis in run)
         # Blocks of the last axes need room beside them for a vector.
-        return min(length / 12 if run[-1] == len(shape) - 1 else length, _BLOCK), run[0]
+        return min(length / 32 if run[-1] == len(shape) - 1 else length, _BLOCK), run[0]
 
     best = max(runs, key=merit)
     return best[0], best[-1] + 1

@@ -15,47 +15,65 @@ from jax import Array, lax
 
 from jaxnorm._tuning.fusion import barrier
 from jaxnorm._tuning.platforms import by_platform
+from jaxnorm._tuning.powers import is_cheap
 from jaxnorm._types import Window
 
 # Up to this width a window is unrolled. The limit bounds the size of the program.
 _UNROLLED = 11
-# Beyond this width, and along the last axis, edge tests keep a CPU's inner loop from vectorising.
+# A fused sum tests for the edges inside its consumer's loop. On CPU that stops the loop from vectorising beyond
+# this width, along the last axis, beside exp and log, and beside several 16-bit inputs.
 _FUSED_ON_CPU = 5
 # A pass over memory costs about this many additions for each value.
 _PASS = 6
 
 
-def window_sum_of_squares(x: Array, window: Window) -> Array:
+def window_sum_of_squares(x: Array, window: Window, beta: float | None) -> Array:
+    """For a loop that goes on to take the power `beta`, which is None if traced."""
     if not window:
         return x * x
     first, *rest = window
-    squares = _sum_along(x, *first, _slices, jnp.square)
-    return window_sum(squares, tuple(rest), x.dtype) if rest else squares
+    squares = _sum_along(x, *first, _slices, jnp.square, fuse=is_cheap(beta))
+    return window_sum(squares, tuple(rest), beta, x.dtype) if rest else squares
 
 
-def window_sum(values: Array, window: Window, result_dtype: np.dtype) -> Array:
-    """The sum of `values` that are costly to compute, on their way to a result of `result_dtype`."""
-    # Fused into the sum, each value would be computed once for every window that holds it.
-    values = barrier(values)
-    for span in window:
-        # A CPU has no vector load for the edge tests of a loop that also reads 16-bit values.
-        values = _sum_along(values, *span, _reduce_window, lambda value: value, fuse=result_dtype.itemsize > 2)
-    return values
+def window_sum(values: Array, window: Window, beta: float | None, dtype: np.dtype) -> Array:
+    """The sum of costly `values`, for a loop that also takes the power `beta` and reads `dtype`."""
+    fuse = is_cheap(beta) and dtype.itemsize > 2
+
+    def add_up(values: Array, window: Window) -> Array:
+        for span in window:
+            values = _sum_along(values, *span, _reduce_window, lambda value: value, fuse)
+        return values
+
+    # The barrier keeps each value from being computed once for every window that holds it.
+    # custom_linear_solve is JAX's one way to name a linear map's transpose. The derived one pads more each time.
+    return lax.custom_linear_solve(
+        lambda values: values,
+        barrier(values),
+        solve=lambda _, values: add_up(values, window),
+        transpose_solve=lambda _, values: add_up(values, mirrored(window)),
+    )
 
 
-def afresh(x: Array, alpha: Array, window: Window) -> tuple[Array, Array]:
+def mirrored(window: Window) -> Window:
+    """The positions whose windows hold a position."""
+    return tuple((axis, after, before) for axis, before, after in window)
+
+
+def afresh(x: Array, alpha: Array, window: Window, beta: float | None) -> tuple[Array, Array]:
     """Copies that a CPU computes on again, where it would keep earlier results in memory, which is slower.
 
     A sum of squares that is not fused is in memory anyway, so then only what follows it is redone.
+    A costly power is better kept.
     """
+    if not is_cheap(beta):
+        return x, alpha
     if all(_fuses_on_cpu(x, axis, before + after + 1) for axis, before, after in window):
         return barrier(x), alpha
     return x, barrier(alpha)
 
 
-def _sum_along(
-    x: Array, axis: int, before: int, after: int, unfused: Callable, term: Callable, fuse: bool = True
-) -> Array:
+def _sum_along(x: Array, axis: int, before: int, after: int, unfused: Callable, term: Callable, fuse: bool) -> Array:
     length = x.shape[axis]
     if x.size == 0:
         return x
