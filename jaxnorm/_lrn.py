@@ -38,9 +38,8 @@ def _backward(static: _Static, dy: Array, x: Array, bias: Array, alpha: Array, b
 
     x, alpha = afresh(x, alpha, *static)
     *_, factor = _terms(static, x, bias, alpha, beta)
-    dx = widen(dy) * factor - 2 * alpha * beta * widen(x) * window_sum(
-        pull, mirrored(static.window), static.beta, x.dtype
-    )
+    pulls = window_sum(pull, mirrored(static.window), static.beta, x.dtype)
+    dx = widen(dy) * factor - 2 * alpha * beta * widen(x) * pulls
 
     dbias = -beta * pull.sum()
     dalpha = -beta * (pull * squares).sum()

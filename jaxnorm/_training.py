@@ -41,8 +41,8 @@ def _train(
         variance = jnp.where(spread.count > 0, variance, 1)
         if correct:
             scale, offset = correct(spread.pivot + spread.shift, variance, scale, offset)
-        # Both rules get the same wide array: their parts of dx nearly cancel, so neither may be rounded alone.
         shift, variance = (_sharding.per_device(value, axis_name) for value in (spread.shift, variance))
+        # Both rules get the same wide array: their parts of dx nearly cancel, so neither may be rounded alone.
         y = normalize(spread.shifted, shift, variance, scale, offset, epsilon, mask, x.dtype)
         return y, moments_of(spread, channels)
 

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -11,6 +12,8 @@ from jax import Array, lax
 from jaxnorm import _sharding
 from jaxnorm._tuning.platforms import by_platform
 from jaxnorm._types import Axes
+
+Pair = tuple[Array, Array]
 
 # LLVM unrolls a sum of up to this many terms, and can then vectorise the loop around it.
 _BLOCK = 14
@@ -29,11 +32,9 @@ def sum_pair(a: Array, b: Array, axes: Axes, source: np.dtype | None = None) -> 
     most = _NARROW_BLOCK if source is not None and source.itemsize < 4 else _BLOCK
 
     def on_cpu(a: Array, b: Array) -> tuple[Array, Array]:
-        if math.prod(a.shape[axis] for axis in cuttable) < 4:
-            return _sum_in_steps(a, axes), _sum_in_steps(b, axes)
-        partial = _block_sums(lax.complex(a, b), cuttable, most)
-        first, second = jnp.unstack(_sum_in_steps(jnp.stack([partial.real, partial.imag]), [axis + 1 for axis in axes]))
-        return first, second
+        if math.prod(a.shape[axis] for axis in cuttable) >= 4:
+            a, b = _block_sums((a, b), cuttable, most)
+        return _sum_in_steps(a, axes), _sum_in_steps(b, axes)
 
     # On accelerators XLA merges sibling reductions by itself.
     return by_platform(
@@ -51,25 +52,42 @@ def _sum_in_steps(values: Array, axes: Sequence[int]) -> Array:
     return values.sum(axes, keepdims=True)
 
 
-def _block_sums(pairs: Array, cuttable: list[int], most: int) -> Array:
-    """Sums of short blocks, with the rank of `pairs`.
+def _block_sums(pair: Pair, cuttable: list[int], most: int) -> Pair:
+    """Sums of short blocks, with the rank of the arrays.
 
     On CPU each reduction is a pass of its own, and a long one has its terms written to memory first.
-    Packed into a complex number, the two sums are one short reduction that computes its terms on the
-    fly. A variadic `lax.reduce` would be too, but JAX cannot transpose that.
+    One short reduction of both arrays computes its terms on the fly.
     """
-    start, stop = _best_run(pairs.shape, cuttable)
-    outer, length, inner = pairs.shape[:start], math.prod(pairs.shape[start:stop]), pairs.shape[stop:]
+    shape = pair[0].shape
+    start, stop = _best_run(shape, cuttable)
+    outer, length, inner = shape[:start], math.prod(shape[start:stop]), shape[stop:]
     block = next((size for size in range(most, 6, -1) if length % size == 0), min(length, most))
     count = length // block
 
-    pairs = pairs.reshape(*outer, length, *inner)
-    pairs, rest = jnp.split(pairs, [count * block], start) if length % block else (pairs, None)
-    # Neighbours in memory go to different blocks, so that they can share a vector.
-    partial = pairs.reshape(*outer, block, count, *inner).sum(start)
-    if rest is not None:
-        partial = jnp.concatenate([partial, rest], start)
-    return jnp.expand_dims(partial, range(start + 1, stop))
+    def cut(array: Array) -> tuple[Array, Array]:
+        body, rest = jnp.split(array.reshape(*outer, length, *inner), [count * block], start)
+        # Neighbours in memory go to different blocks, so that they can share a vector.
+        return body.reshape(*outer, block, count, *inner), rest
+
+    def join(sums: Array, rest: Array) -> Array:
+        return jnp.expand_dims(jnp.concatenate([sums, rest], start), range(start + 1, stop))
+
+    (a, rest_a), (b, rest_b) = map(cut, pair)
+    a, b = _sum_both((a, b), start)
+    return join(a, rest_a), join(b, rest_b)
+
+
+def _sum_both(pair: Pair, axis: int) -> Pair:
+    """A variadic `lax.reduce` that JAX can transpose."""
+
+    def spread_sums(_: object, pair: Pair) -> Pair:
+        zero = np.zeros((), pair[0].dtype)
+        sums = lax.reduce(pair, (zero, zero), lambda p, q: (p[0] + q[0], p[1] + q[1]), [axis])
+        return jax.tree.map(lambda total: jnp.broadcast_to(jnp.expand_dims(total, axis), pair[0].shape), sums)
+
+    # Summing and spreading back is its own transpose, which custom_linear_solve can be told. XLA drops the spreading.
+    spread = lax.custom_linear_solve(lambda pair: pair, pair, spread_sums, symmetric=True)
+    return jax.tree.map(lambda array: lax.index_in_dim(array, 0, axis, keepdims=False), spread)
 
 
 def _best_run(shape: tuple[int, ...], cuttable: list[int]) -> tuple[int, int]:

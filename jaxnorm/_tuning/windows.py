@@ -46,7 +46,7 @@ def window_sum(values: Array, window: Window, beta: float | None, dtype: np.dtyp
         return values
 
     # The barrier keeps each value from being computed once for every window that holds it.
-    # custom_linear_solve is JAX's one way to name a linear map's transpose. The derived one pads more each time.
+    # custom_linear_solve lets us name the transpose. The one that JAX derives writes a wider, padded array.
     return lax.custom_linear_solve(
         lambda values: values,
         barrier(values),
