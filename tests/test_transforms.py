@@ -129,6 +129,27 @@ def test_only_x_is_kept_for_the_backward_pass(function, dtype):
     assert large_residuals(function, x) == [x.dtype]
 
 
+@pytest.mark.parametrize("position", range(5))
+def test_two_derivatives_in_one_argument_alone(position):
+    arguments, dy = (
+        [normal((5, 20, 3)), *(jnp.exp(normal((1, 1, 3), seed)) for seed in range(4))],
+        normal((5, 20, 3), 9),
+    )
+
+    def ours(x, mean, variance, scale, offset, epsilon):
+        return jaxnorm.batch_norm(x, mean, variance, scale=scale, offset=offset, epsilon=epsilon)
+
+    def derivatives(function):
+        def first(*arguments):
+            gradients = jax.grad(lambda a: (function(*a, 1e-3) * dy).sum())(arguments)
+            return sum((gradient**2).sum() for gradient in gradients)
+
+        alone = jax.grad(lambda *a: (function(*a, 1e-3) * dy).sum(), position)(*arguments)
+        return alone, jax.grad(first, position)(*arguments)
+
+    assert_close(derivatives(ours), derivatives(batch_norm_plain))
+
+
 def test_an_argument_that_is_not_differentiated_adds_no_nan():
     _, tangent = jax.jvp(lambda offset: jaxnorm.batch_norm([np.inf, 1], 0, 1, offset=offset), (0.0,), (1.0,))
     np.testing.assert_array_equal(tangent, [1, 1])

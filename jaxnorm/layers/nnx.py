@@ -35,8 +35,10 @@ class BatchNorm(nnx.BatchNorm):
             )
         running = jaxnorm.RunningStats(self.mean[...], self.var[...])
         scale, bias = (None if parameter is None else parameter[...] for parameter in (self.scale, self.bias))
-        promote = getattr(self, "promote_dtype", promote_dtype)  # Older Flax has no such option.
-        x, _, _, scale, bias = promote((jnp.asarray(x), *running, scale, bias), dtype=self.dtype)
+        if hasattr(self, "promote_dtype"):
+            x, _, _, scale, bias = self.promote_dtype((jnp.asarray(x), *running, scale, bias), dtype=self.dtype)
+        else:  # Older Flax, where the statistics have no say in the output's dtype.
+            x, scale, bias = promote_dtype((jnp.asarray(x), scale, bias), dtype=self.dtype)
         y, running = _flax.batch_norm(
             self, x, running, scale, bias, mask=mask, training=not frozen, axis_name=self.axis_name, dtype=x.dtype
         )
