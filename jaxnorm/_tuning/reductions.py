@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -79,16 +80,18 @@ def _block_sums(pair: Pair, cuttable: list[int], most: int) -> Pair:
 def _sum_both(pair: Pair, axis: int) -> Pair:
     """A variadic `lax.reduce` that JAX can transpose."""
 
-    def spread_sums(_: object, stacked: Array) -> Array:
-        zero = np.zeros((), stacked.dtype)
-        sums = lax.reduce((stacked[0], stacked[1]), (zero, zero), lambda p, q: (p[0] + q[0], p[1] + q[1]), [axis])
-        return jnp.broadcast_to(jnp.expand_dims(jnp.stack(sums), axis + 1), stacked.shape)
+    def spread_sums(_: object, pair: Pair) -> Pair:
+        zero = np.zeros((), pair[0].dtype)
+        sums = lax.reduce(pair, (zero, zero), lambda p, q: (p[0] + q[0], p[1] + q[1]), [axis])
+        return jax.tree.map(lambda total: jnp.broadcast_to(jnp.expand_dims(total, axis), pair[0].shape), sums)
 
-    # Summing and spreading back is its own transpose, which custom_linear_solve can be told. It gets one array,
-    # since JAX 0.7 fails on a pair with only one tangent. XLA drops the stacking and the spreading.
-    spread = lax.custom_linear_solve(lambda stacked: stacked, jnp.stack(pair), spread_sums, symmetric=True)
-    a, b = jnp.unstack(lax.index_in_dim(spread, 0, axis + 1, keepdims=False))
-    return a, b
+    def tie(a: Array, b: Array) -> Pair:
+        # JAX 0.7 cannot transpose a pair with only one tangent, so each depends on the other. XLA drops this.
+        return lax.select(True, a, b), lax.select(True, b, a)
+
+    # Summing and spreading back is its own transpose, which custom_linear_solve can be told. XLA drops the spreading.
+    spread = lax.custom_linear_solve(lambda pair: pair, tie(*pair), spread_sums, symmetric=True)
+    return tie(*(lax.index_in_dim(array, 0, axis, keepdims=False) for array in spread))
 
 
 def _best_run(shape: tuple[int, ...], cuttable: list[int]) -> tuple[int, int]:
