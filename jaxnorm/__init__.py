@@ -3,7 +3,8 @@
 from jaxnorm._batch_norm import BatchNormGrads, batch_norm, batch_norm_grad
 from jaxnorm._fold import fold_batch_norm
 from jaxnorm._lrn import lrn, lrn_grad
-from jaxnorm._moments import Moments, batch_moments, merge_moments
+from jaxnorm._merging import Stream, init_stream, merge_moments, update_stream
+from jaxnorm._moments import Moments, batch_moments
 from jaxnorm._running import RunningStats, init_running, update_running
 from jaxnorm._training import batch_norm_step, batch_norm_train, batch_renorm
 
@@ -13,6 +14,7 @@ __all__ = [
     "BatchNormGrads",
     "Moments",
     "RunningStats",
+    "Stream",
     "batch_moments",
     "batch_norm",
     "batch_norm_grad",
@@ -21,8 +23,10 @@ __all__ = [
     "batch_renorm",
     "fold_batch_norm",
     "init_running",
+    "init_stream",
     "lrn",
     "lrn_grad",
     "merge_moments",
     "update_running",
+    "update_stream",
 ]

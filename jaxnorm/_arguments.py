@@ -8,8 +8,9 @@ import functools
 import inspect
 import math
 import operator
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+import typing
+from collections.abc import Callable, Hashable, Sequence
+from typing import Annotated, Any, ParamSpec, TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +26,12 @@ def as_array(value: Any, name: str) -> Any:
     """One array, where `jit` would see a list as a tree of scalars."""
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, list | tuple) and any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+    leaves = jax.tree.leaves(value) if isinstance(value, list | tuple) else [value]
+    kinds = set(map(type, leaves))
+    if any(issubclass(kind, np.ma.MaskedArray) for kind in kinds):
+        raise TypeError(f"{name} holds a NumPy masked array, whose mask JAX ignores. Pass its .data, and use mask=.")
+    # Flax's and Keras's variables have __jax_array__, and may hold a traced value.
+    if any(issubclass(kind, Tracer) or hasattr(kind, "__jax_array__") for kind in kinds):
         return jnp.asarray(value)
     try:
         array = np.asarray(value)
@@ -33,9 +39,8 @@ def as_array(value: Any, name: str) -> Any:
         raise ValueError(f"{name} must be rectangular, but its rows differ in length.") from error
     if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool):
         raise TypeError(f"{name} must be an array of numbers, got {value!r:.60}.")
-    if isinstance(value, np.ma.MaskedArray):
-        raise TypeError(f"{name} is a NumPy masked array, whose mask JAX ignores. Pass its .data, and use mask=.")
-    return array
+    # A compiled program would read swapped bytes as they lie.
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def as_numbers(value: Any, name: str) -> Any:
@@ -105,68 +110,68 @@ def _as_exponent(value: Any, name: str) -> Any:
     return _StaticFloat(value) if type(value) is float else value
 
 
-def _as_record(*fields: str) -> Converter:
-    def convert(value: Any, name: str) -> tuple[Any, ...]:
-        if not isinstance(value, tuple | list) or len(value) != len(fields):
-            raise TypeError(f"{name} must be a tuple ({', '.join(fields)}), got {value!r:.60}.")
-        return tuple(as_numbers(item, f"{name}.{field}") for item, field in zip(value, fields, strict=True))
-
-    return convert
-
-
-def _optional(convert: Converter) -> Converter:
-    return lambda value, name: None if value is None else convert(value, name)
+def _as_names(value: Any, _: str) -> Any:
+    return tuple(value) if isinstance(value, list) else value
 
 
 as_fraction = _between(0, 1)
-optional_numbers = _optional(as_numbers)
 
-# An argument's name means the same thing in every public function, so the name picks the converter.
-_STATIC: dict[str, Converter] = {
-    "axis": as_integers,
-    "out_axis": as_integers,
-    "depth_radius": as_integers,
-    "axis_name": lambda value, _: tuple(value) if isinstance(value, list) else value,
-    "axis_index_groups": _optional(as_integers),
-    "training": _as_flag,
-    "unbiased": _as_flag,
-}
-_CONVERTERS: dict[str, Converter] = {
-    **_STATIC,
-    **dict.fromkeys(["x", "dy", "mean", "variance", "kernel"], as_numbers),
-    **dict.fromkeys(["scale", "offset"], optional_numbers),
-    **dict.fromkeys(["bias", "alpha"], as_scalar),
-    **dict.fromkeys(["moments", "a", "b"], _as_record("mean", "variance", "count")),
-    "running": _as_record("mean", "variance"),
-    "mask": _optional(as_array),
-    "beta": _as_exponent,
-    "epsilon": _between(0, math.inf),
-    "decay": as_fraction,
-    "rmax": _between(1, math.inf),
-    "dmax": _between(0, math.inf),
-}
+# What callers pass. Each type carries its converter, so a function's signature declares them all.
+_STATIC = "static"
+_Real: TypeAlias = jax.Array | np.ndarray | np.number | float
+Input: TypeAlias = Annotated[_Real | Sequence[Any], as_numbers]
+Mask: TypeAlias = Annotated[jax.Array | np.ndarray | Sequence[Any], as_array]
+Scalar: TypeAlias = Annotated[_Real, as_scalar]
+Exponent: TypeAlias = Annotated[_Real, _as_exponent]
+Fraction: TypeAlias = Annotated[_Real, as_fraction]
+NonNegative: TypeAlias = Annotated[_Real, _between(0, math.inf)]
+AtLeastOne: TypeAlias = Annotated[_Real, _between(1, math.inf)]
+Flag: TypeAlias = Annotated[bool, _as_flag, _STATIC]
+Axis: TypeAlias = Annotated[int | Sequence[int], as_integers, _STATIC]
+Radius: TypeAlias = Annotated[int | Sequence[int] | Sequence[Sequence[int]], as_integers, _STATIC]
+AxisName: TypeAlias = Annotated[Hashable | Sequence[Hashable], _as_names, _STATIC]
+Groups: TypeAlias = Annotated[Sequence[Sequence[int]], as_integers, _STATIC]
 
 
-def jitted(**overrides: Converter) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Jit a public function behind its arguments' converters."""
+def _declared(hint: Any) -> tuple[Converter, bool]:
+    """The converter that a parameter's type declares, and whether the parameter is static."""
+    if typing.get_origin(hint) is Annotated:
+        return hint.__metadata__[0], _STATIC in hint.__metadata__
+    if typing.get_args(hint):  # An optional one.
+        convert, is_static = _declared(typing.get_args(hint)[0])
+        return (lambda value, name: None if value is None else convert(value, name)), is_static
+    return functools.partial(_as_record, hint), False
 
-    def decorate(function: Callable[P, R]) -> Callable[P, R]:
-        parameters = inspect.signature(function).parameters
-        converters = {name: overrides.get(name) or _CONVERTERS[name] for name in parameters}
-        positional = [name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
-        compiled = jax.jit(function, static_argnames=[name for name in parameters if name in _STATIC])
-        # Left out, these would be compiled in as constants, and the first other value would recompile.
-        defaults = {name: p.default for name, p in parameters.items() if type(p.default) is float and name != "beta"}
 
-        @functools.wraps(function)
-        def call(*args: P.args, **kwargs: P.kwargs) -> R:
-            if len(args) > len(positional) or not kwargs.keys() <= converters.keys():
-                return function(*args, **kwargs)  # Python's own error names the stray argument.
-            options = defaults.copy()
-            for name, value in kwargs.items():
-                options[name] = converters[name](value, name)
-            return compiled(*[converters[name](value, name) for name, value in zip(positional, args)], **options)  # noqa: B905
+def _as_record(record: Any, value: Any, name: str) -> Any:
+    if not isinstance(value, tuple | list) or len(value) != len(record._fields):
+        raise TypeError(f"{name} must be a tuple ({', '.join(record._fields)}), got {value!r:.60}.")
+    return record(*(as_numbers(item, f"{name}.{field}") for item, field in zip(value, record._fields, strict=True)))
 
-        return call
 
-    return decorate
+def jitted(function: Callable[P, R]) -> Callable[P, R]:
+    """Jit a public function behind the converters that its parameters' types declare."""
+    parameters = inspect.signature(function).parameters
+    hints = typing.get_type_hints(function, include_extras=True)
+    declared = {name: _declared(hints[name]) for name in parameters}
+    converters = {name: convert for name, (convert, _) in declared.items()}
+    positional = [name for name, p in parameters.items() if p.kind != p.KEYWORD_ONLY]
+    compiled = jax.jit(function, static_argnames=[name for name, (_, is_static) in declared.items() if is_static])
+    # Left out, these would be compiled in as constants, and the first other value would recompile.
+    defaults = {name: converters[name](p.default, name) for name, p in parameters.items() if type(p.default) is float}
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> R:
+        if len(args) > len(positional) or not kwargs.keys() <= converters.keys():
+            return function(*args, **kwargs)  # Python's own error names the stray argument.
+        options = defaults.copy()
+        for name, value in kwargs.items():
+            options[name] = converters[name](value, name)
+        return compiled(*[converters[name](value, name) for name, value in zip(positional, args)], **options)  # noqa: B905
+
+    return call
+
+
+def record(cls: type[R]) -> type[R]:
+    """Let a named tuple be an argument or a result of a serialized `jax.export`, under a name that never changes."""
+    return jax.export.register_namedtuple_serialization(cls, serialized_name=f"jaxnorm.{cls.__name__}")

@@ -1,20 +1,20 @@
 """Batch normalization with given statistics, and its five gradients."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import jitted
-from jaxnorm._checks import widen
-from jaxnorm._derivatives import with_gradient
-from jaxnorm._tuning import sum_pair
-from jaxnorm._types import Axes, Axis, Input
+from jaxnorm._arguments import Axis, Input, Mask, NonNegative, jitted, record
+from jaxnorm._arrays import wide_dtype
+from jaxnorm._rules.normalize import normalize
 
 
+@record
 class BatchNormGrads(NamedTuple):
     """The gradients of `batch_norm`, each with the shape and dtype of its argument.
 
@@ -28,61 +28,7 @@ class BatchNormGrads(NamedTuple):
     offset: Array | None
 
 
-def masked(values: Array, mask: Array | None) -> Array:
-    """Zero the padding by selection: a product would let NaN through."""
-    return values if mask is None else jnp.where(mask, values, 0)
-
-
-def _backward(
-    _: np.dtype, dy: Array, x: Array, mean: Array, variance: Array, scale: Array, offset: Array, mask: Array | None
-) -> tuple[Array | None, ...]:
-    shared = tuple(axis for axis, size in enumerate(mean.shape) if size == 1)
-    r = lax.rsqrt(variance)
-    valid_dy = masked(widen(dy), mask)
-    doffset, dy_centred = sum_pair(valid_dy, valid_dy * masked(widen(x) - mean, mask), shared, source=dy.dtype)
-    dx = masked(valid_dy * (scale * r), mask)
-    dmean = -doffset * (scale * r)
-    dscale = dy_centred * r
-    dvariance = -0.5 * dscale * (scale * r) * r
-    return dx.astype(x.dtype), dmean, dvariance, dscale, doffset, None
-
-
-@with_gradient(_backward)
-def _forward(
-    dtype: np.dtype, x: Array, mean: Array, variance: Array, scale: Array, offset: Array, mask: Array | None
-) -> Array:
-    """The four parameters have one shape, and `variance` includes epsilon."""
-    # Subtract first: folding the mean into the offset would cancel badly when the mean is large.
-    return masked((widen(x) - mean) * (scale * lax.rsqrt(variance)) + offset, mask).astype(dtype)
-
-
-def affine(scale: Input | None, offset: Input | None, x: Array, channels: Axes) -> tuple[Array, Array]:
-    """The checked scale and offset, which default to 1 and 0."""
-    return (
-        _checks.parameter(1.0 if scale is None else scale, "scale", x, channels),
-        _checks.parameter(0.0 if offset is None else offset, "offset", x, channels),
-    )
-
-
-def normalize(
-    x: Array,
-    mean: Array,
-    variance: Array,
-    scale: Array,
-    offset: Array,
-    epsilon: Array,
-    mask: Array | None,
-    dtype: np.dtype,
-) -> Array:
-    """`batch_norm` of checked arguments, rounded to `dtype`."""
-    x, mean, variance, scale, offset, epsilon, mask = _sharding.align(x, mean, variance, scale, offset, epsilon, mask)
-    mean, variance, scale, offset = (
-        _sharding.like(parameter, x) for parameter in jnp.broadcast_arrays(mean, variance + epsilon, scale, offset)
-    )
-    return _forward(dtype, x, mean, variance, scale, offset, mask)
-
-
-@jitted()
+@jitted
 def batch_norm(
     x: Input,
     mean: Input,
@@ -90,9 +36,9 @@ def batch_norm(
     *,
     scale: Input | None = None,
     offset: Input | None = None,
-    epsilon: Input = 1e-3,
+    epsilon: NonNegative = 1e-3,
     axis: Axis = -1,
-    mask: Input | None = None,
+    mask: Mask | None = None,
 ) -> Array:
     """Normalize with given statistics, as at inference or in a frozen layer.
 
@@ -121,19 +67,10 @@ def batch_norm(
          [ 1.  1.]]
     """
     x = _checks.real(x, "x")
-    channels = _checks.axes(axis, x)
-    return normalize(
-        x,
-        _checks.parameter(mean, "mean", x, channels),
-        _checks.parameter(variance, "variance", x, channels),
-        *affine(scale, offset, x, channels),
-        _checks.scalar(epsilon, "epsilon", x),
-        _checks.mask(mask, x),
-        x.dtype,
-    )
+    return _normalized(x, x.dtype, epsilon, axis, mask, mean, variance, scale, offset)
 
 
-@jitted()
+@jitted
 def batch_norm_grad(
     x: Input,
     dy: Input,
@@ -142,9 +79,9 @@ def batch_norm_grad(
     *,
     scale: Input | None = None,
     offset: Input | None = None,
-    epsilon: Input = 1e-3,
+    epsilon: NonNegative = 1e-3,
     axis: Axis = -1,
-    mask: Input | None = None,
+    mask: Mask | None = None,
 ) -> BatchNormGrads:
     """The five gradients of `batch_norm`: the rule that `jax.grad` runs.
 
@@ -173,14 +110,32 @@ def batch_norm_grad(
         [-3.] [-0.1875] [0.5] None
     """
     x = _checks.real(x, "x")
-    dy = _checks.shaped_like(dy, "dy", x, "x").astype(_checks.wide_dtype(x))
+    dtype = wide_dtype(x)
+    x, dy = _sharding.align(x, _checks.shaped_like(dy, "dy", x, "x").astype(dtype))
     given = {"mean": mean, "variance": variance, "scale": scale, "offset": offset}
-    parameters = {name: None if value is None else _checks.real(value, name) for name, value in given.items()}
-    x, dy = _sharding.align(x, dy)
-
-    def forward(x: Array, parameters: dict) -> Array:
-        return batch_norm(widen(x), **parameters, epsilon=epsilon, axis=axis, mask=mask)
-
-    y, pullback = jax.vjp(forward, x, parameters)
+    parameters = [None if value is None else _checks.real(value, name) for name, value in given.items()]
+    y, pullback = jax.vjp(lambda x, given: _normalized(x, dtype, epsilon, axis, mask, *given), x, parameters)
     dx, gradients = pullback(_sharding.align(y, dy)[1])
-    return BatchNormGrads(dx, **gradients)
+    return BatchNormGrads(dx, *gradients)
+
+
+def _normalized(
+    x: Array,
+    dtype: np.dtype,
+    epsilon: Input,
+    axis: Axis,
+    mask: Mask | None,
+    mean: Input,
+    variance: Input,
+    scale: Input | None,
+    offset: Input | None,
+) -> Array:
+    channels = _checks.axes(axis, x)
+    return normalize(
+        dtype,
+        x,
+        _checks.parameter(mean, "mean", x, channels),
+        _checks.parameter(variance, "variance", x, channels),
+        *_checks.affine(scale, offset, epsilon, x, channels),
+        _checks.mask(mask, x),
+    )

@@ -4,9 +4,15 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, dtypes, export, lax
+from jax.typing import DTypeLike
 
-from jaxnorm._types import Axes, Axis, Input, Radius, Window
+from jaxnorm._arguments import Axis, AxisName, Input, Radius, as_integers
+from jaxnorm._arrays import wide_dtype
+from jaxnorm._types import Affine, Axes, Names, Pool, Shape, Window
+
+# Along a symbolic axis a window cannot be cut to the axis's length, so its cost grows with its radius.
+_SYMBOLIC_REACH = 1024
 
 
 def real(value: Input, name: str) -> Array:
@@ -15,15 +21,6 @@ def real(value: Input, name: str) -> Array:
     if jnp.iscomplexobj(array):
         raise TypeError(f"{name} must be real, got {array.dtype}. Treat real and imaginary parts as separate channels.")
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
-
-
-def wide_dtype(x: Array) -> np.dtype:
-    """The dtype that arithmetic on `x` runs in: float32 at least."""
-    return np.dtype(np.float64 if x.dtype.itemsize == 8 else np.float32)
-
-
-def widen(x: Array) -> Array:
-    return x.astype(wide_dtype(x))
 
 
 def scalar(value: Input, name: str, x: Array) -> Array:
@@ -55,8 +52,13 @@ def axes(axis: Axis, x: Array, name: str = "axis") -> Axes:
 
 
 def window(depth_radius: Radius, axis: Axis, x: Array) -> Window:
+    """The window, with no side that reaches further than its axis is long."""
+
     def is_pair(value: Any) -> bool:
         return isinstance(value, tuple) and len(value) == 2 and all(isinstance(side, int) for side in value)
+
+    def cut(side: int, length: int) -> Any:
+        return side if export.is_symbolic_dim(length) else min(side, max(length - 1, 0))
 
     spanned = axes(axis, x)
     pairs: Any = depth_radius
@@ -69,7 +71,24 @@ def window(depth_radius: Radius, axis: Axis, x: Array) -> Window:
         raise ValueError(f"With axis={axis}, depth_radius must be an integer or {form}, got {depth_radius}.")
     if any(side < 0 for pair in pairs for side in pair):
         raise ValueError(f"depth_radius must be 0 or more, got {depth_radius}.")
-    return tuple((a, before, after) for a, (before, after) in zip(spanned, pairs, strict=True))
+    for a, pair in zip(spanned, pairs, strict=True):
+        if export.is_symbolic_dim(x.shape[a]) and max(pair) > _SYMBOLIC_REACH:
+            raise ValueError(
+                f"depth_radius must be at most {_SYMBOLIC_REACH} along an axis of symbolic length {x.shape[a]}, "
+                f"got {depth_radius}. Export that axis with a fixed length."
+            )
+    return tuple((a, *(cut(side, x.shape[a]) for side in pair)) for a, pair in zip(spanned, pairs, strict=True))
+
+
+def new_state(shape: Axis, dtype: DTypeLike | None) -> tuple[Shape, np.dtype]:
+    """The shape and dtype of new statistics."""
+    sizes = as_integers(shape, "shape")
+    if np.any(np.less(sizes, 0)):
+        raise ValueError(f"shape must hold sizes of 0 or more, got {sizes}.")
+    dtype = dtypes.canonicalize_dtype(float if dtype is None else dtype)
+    if dtype not in (np.float32, np.float64):
+        raise TypeError(f"dtype must be float32 or float64, since statistics stall in less, got {dtype}.")
+    return sizes, dtype
 
 
 def channel_shape(x: Array, channels: Axes, *, keepdims: bool = False) -> tuple[int, ...]:
@@ -94,6 +113,38 @@ def parameter(value: Input, name: str, x: Array, channels: Axes) -> Array:
         f"{channels}. Pass a scalar, shape {channel_shape(x, channels)}, or a shape of rank {x.ndim} that broadcasts, "
         f"such as {channel_shape(x, channels, keepdims=True)}. If the channels lie on another axis, name that axis."
     )
+
+
+def affine(scale: Input | None, offset: Input | None, epsilon: Input, x: Array, channels: Axes) -> Affine:
+    return Affine(
+        parameter(1.0 if scale is None else scale, "scale", x, channels),
+        parameter(0.0 if offset is None else offset, "offset", x, channels),
+        scalar(epsilon, "epsilon", x),
+    )
+
+
+def batch_pool(x: Array, channels: Axes, axis_name: AxisName, groups: Any) -> Pool:
+    """The values that share batch statistics: all of one channel."""
+    pool = Pool(tuple(a for a in range(x.ndim) if a not in channels), _names(axis_name), groups)
+    if not pool.axes and not pool.names:
+        raise ValueError(
+            f"x has shape {x.shape} and only channel axes, so there is no batch to take statistics over. "
+            "Under jax.vmap, name the mapped axis and pass it as axis_name. For one channel, pass axis=()."
+        )
+    if groups is not None:
+        if not pool.names:
+            raise ValueError("axis_index_groups splits a named axis, but axis_name is None. Pass axis_name too.")
+        size = lax.axis_size(pool.names)
+        is_nested = isinstance(groups, tuple) and all(isinstance(group, tuple) for group in groups)
+        if not is_nested or sorted(index for group in groups for index in group) != list(range(size)):
+            raise ValueError(f"axis_index_groups must be lists that hold each of 0 to {size - 1} once, got {groups}.")
+    return pool
+
+
+def _names(axis_name: AxisName) -> Names:
+    if axis_name is None:
+        return ()
+    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
 
 
 def mask(value: Input | None, x: Array) -> Array | None:

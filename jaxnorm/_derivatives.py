@@ -1,25 +1,25 @@
 """Attach a hand-derived gradient so that every JAX transformation still works."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
 from jax import Array
-from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_SAVED = "jaxnorm_sums"
 
 
 def with_gradient(backward: Callable[..., tuple[Any, ...]]) -> Callable[[F], F]:
     """Give `forward(static, *arrays)` the gradient `backward(static, cotangent, *arrays)`.
 
-    `jax.custom_vjp` attaches the rule and saves only the arguments. It refuses forward mode, so a
-    `custom_jvp` around it defines the tangent as the rule's transpose. `grad` transposes that back
-    into the rule. `backward` must therefore use only operations that JAX can transpose.
+    `jax.custom_vjp` attaches the rule. It refuses forward mode, so a `custom_jvp` around it defines
+    the tangent as the rule's transpose. `grad` transposes that back into the rule. `backward` must
+    therefore use only operations that JAX can transpose.
+
+    Call the result under `saving_only_arguments`, or the backward pass keeps float32 copies of `x`.
     """
 
     def decorate(forward: F) -> F:
@@ -31,19 +31,9 @@ def with_gradient(backward: Callable[..., tuple[Any, ...]]) -> Callable[[F], F]:
         function = jax.custom_jvp(forward, nondiff_argnums=(0,))
 
         def jvp(static: Any, arrays: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-            # Leave out arguments that are not being differentiated: their 0 * inf would be NaN.
-            moving = {i: t for i, t in enumerate(tangents) if t is not None and not _is_zero(t)}
-
-            # The checkpoint keeps the rule's intermediate arrays from being saved for the backward pass.
-            @functools.partial(jax.checkpoint, prevent_cse=False)
-            def push_forward(arrays: tuple[Any, ...], moving: dict[int, Any]) -> Any:
-                def restricted(some: dict[int, Any]) -> Any:
-                    return rule(static, *(some.get(i, array) for i, array in enumerate(arrays)))
-
-                output, pullback = jax.vjp(restricted, {i: arrays[i] for i in moving})
-                return jax.linear_transpose(pullback, output)((moving,))[0]
-
-            return function(static, *arrays), push_forward(arrays, moving)
+            restricted, moving, directions = _restrict(functools.partial(rule, static), arrays, tangents)
+            output, pullback = jax.vjp(restricted, *moving)
+            return function(static, *arrays), jax.linear_transpose(pullback, output)(directions)[0]
 
         function.defjvp(jvp, symbolic_zeros=True)
         return cast(F, function)
@@ -51,15 +41,47 @@ def with_gradient(backward: Callable[..., tuple[Any, ...]]) -> Callable[[F], F]:
     return decorate
 
 
+def portable_unless_differentiated(function: F) -> F:
+    """Set `static.portable` for `function(static, *arrays)`, except under a derivative.
+
+    A portable program is the same for every platform, and has only operations that converters such as jax2onnx read.
+    """
+
+    @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+    def portable(static: Any, *arrays: Array) -> Any:
+        return function(dataclasses.replace(static, portable=True), *arrays)
+
+    def jvp(static: Any, arrays: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
+        return jax.jvp(*_restrict(functools.partial(function, static), arrays, tangents))
+
+    portable.defjvp(jvp, symbolic_zeros=True)
+    return cast(F, portable)
+
+
+def _restrict(function: Callable[..., Any], arrays: tuple, tangents: tuple) -> tuple[Callable[..., Any], tuple, tuple]:
+    """`function` of only the arrays that are differentiated, those, and their tangents. The rest could add 0 * inf."""
+    indices = [i for i, tangent in enumerate(tangents) if not _is_zero(tangent)]
+
+    def restricted(*moving: Array) -> Any:
+        given = dict(zip(indices, moving, strict=True))
+        return function(*(given.get(i, array) for i, array in enumerate(arrays)))
+
+    return restricted, tuple(arrays[i] for i in indices), tuple(tangents[i] for i in indices)
+
+
 def _is_zero(tangent: Any) -> bool:
-    return isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
+    return tangent is None or isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
 
 
-def saving_sums(function: F) -> F:
-    """Keep only the arguments and the `saved` values for the backward pass, and redo the rest there."""
-    policy = jax.checkpoint_policies.save_only_these_names(_SAVED)
-    return cast(F, jax.checkpoint(function, prevent_cse=False, policy=policy))
+def saving_only_arguments(function: F) -> F:
+    """Keep the arguments of `function(static, *arrays)` for the backward pass, and redo the rest there."""
+    return cast(F, jax.checkpoint(function, prevent_cse=False, static_argnums=(0,)))
 
 
-def saved(sums: list[Array]) -> list[Array]:
-    return [checkpoint_name(total, _SAVED) for total in sums]
+@jax.custom_jvp
+def known_to_be(value: Array, expression: Array) -> Array:
+    """`value`, with the derivatives of an equal `expression`, which is then never computed."""
+    return value
+
+
+known_to_be.defjvp(lambda primals, tangents: (known_to_be(*primals), tangents[1]))

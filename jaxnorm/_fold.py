@@ -1,15 +1,16 @@
 """Fold a batch norm into the linear layer before it."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jax import Array
 
 from jaxnorm import _checks
-from jaxnorm._arguments import jitted, optional_numbers
-from jaxnorm._batch_norm import affine, normalize
-from jaxnorm._types import Axis, Input
+from jaxnorm._arguments import Axis, Input, NonNegative, jitted
+from jaxnorm._rules.normalize import normalize
 
 
-@jitted(bias=optional_numbers)
+@jitted
 def fold_batch_norm(
     kernel: Input,
     bias: Input | None,
@@ -19,7 +20,7 @@ def fold_batch_norm(
     out_axis: Axis,
     scale: Input | None = None,
     offset: Input | None = None,
-    epsilon: Input = 1e-3,
+    epsilon: NonNegative = 1e-3,
 ) -> tuple[Array, Array]:
     """The kernel and bias of one layer that does the work of a linear layer and its batch norm.
 
@@ -51,7 +52,6 @@ def fold_batch_norm(
     kernel = _checks.real(kernel, "kernel")
     channels = _checks.axes(out_axis, kernel, "out_axis")
     bias = jnp.zeros((), kernel.dtype) if bias is None else _checks.real(bias, "bias")
-    epsilon = _checks.scalar(epsilon, "epsilon", kernel)
 
     def per_channel(value: Input, name: str) -> Array:
         array = _checks.parameter(value, name, kernel, channels)
@@ -59,10 +59,10 @@ def fold_batch_norm(
             raise ValueError(f"{name} has shape {array.shape}, but to be folded it may vary only along out_axis.")
         return jnp.broadcast_to(array, _checks.channel_shape(kernel, channels, keepdims=True))
 
-    scale, offset = affine(scale, offset, kernel, channels)
+    scale, offset, epsilon = _checks.affine(scale, offset, epsilon, kernel, channels)
     scale, offset = per_channel(scale, "scale"), per_channel(offset, "offset")
     mean, variance = per_channel(mean, "mean"), per_channel(variance, "variance")
     zero = jnp.zeros_like(mean)
-    new_kernel = normalize(kernel, zero, variance, scale, zero, epsilon, None, kernel.dtype)
-    new_bias = normalize(per_channel(bias, "bias"), mean, variance, scale, offset, epsilon, None, bias.dtype)
+    new_kernel = normalize(kernel.dtype, kernel, zero, variance, scale, zero, epsilon, None)
+    new_bias = normalize(bias.dtype, per_channel(bias, "bias"), mean, variance, scale, offset, epsilon, None)
     return new_kernel, new_bias.reshape(_checks.channel_shape(kernel, channels))

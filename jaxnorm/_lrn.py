@@ -1,61 +1,22 @@
 """Local response normalization and its gradient."""
 
-from typing import NamedTuple
+from __future__ import annotations
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import jitted
-from jaxnorm._checks import widen
-from jaxnorm._derivatives import with_gradient
-from jaxnorm._tuning import afresh, inverse_power, merge_rows, mirrored, window_sum, window_sum_of_squares
-from jaxnorm._types import Axes, Axis, Input, Radius, Window
+from jaxnorm._arguments import Axis, Exponent, Input, Radius, Scalar, jitted
+from jaxnorm._arrays import wide_dtype
+from jaxnorm._derivatives import portable_unless_differentiated, saving_only_arguments
+from jaxnorm._rules import lrn as rule
+from jaxnorm._types import Lrn
+
+_forward = saving_only_arguments(portable_unless_differentiated(rule.forward))
 
 
-class _Static(NamedTuple):
-    window: Window
-    beta: float | None  # None when beta is traced.
-
-    @property
-    def axes(self) -> Axes:
-        return tuple(axis for axis, _, _ in self.window)
-
-
-def _terms(static: _Static, x: Array, bias: Array, alpha: Array, beta: Array) -> tuple[Array, Array, Array]:
-    """The window's sum of squares, the denominator D, and D^-beta."""
-    squares = window_sum_of_squares(widen(x), *static)
-    denominator = bias + alpha * squares
-    return squares, denominator, inverse_power(denominator, beta if static.beta is None else static.beta)
-
-
-def _backward(static: _Static, dy: Array, x: Array, bias: Array, alpha: Array, beta: Array) -> tuple[Array, ...]:
-    # Without the barrier XLA would keep the forward pass's terms in memory until now.
-    x = lax.optimization_barrier(x)
-    squares, denominator, factor = _terms(static, x, bias, alpha, beta)
-    dy_y = widen(dy) * (widen(x) * factor)
-    pull = dy_y / denominator
-
-    x, alpha = afresh(x, alpha, *static)
-    *_, factor = _terms(static, x, bias, alpha, beta)
-    pulls = window_sum(pull, mirrored(static.window), static.beta, x.dtype)
-    dx = widen(dy) * factor - 2 * alpha * beta * widen(x) * pulls
-
-    dbias = -beta * pull.sum()
-    dalpha = -beta * (pull * squares).sum()
-    dbeta = -(dy_y * jnp.log(denominator)).sum()
-    return dx.astype(x.dtype), dbias, dalpha, dbeta
-
-
-@with_gradient(_backward)
-def _forward(static: _Static, x: Array, bias: Array, alpha: Array, beta: Array) -> Array:
-    *_, factor = _terms(static, x, bias, alpha, beta)
-    return (widen(x) * factor).astype(x.dtype)
-
-
-@jitted()
+@jitted
 def lrn(
-    x: Input, *, depth_radius: Radius = 5, bias: Input = 1.0, alpha: Input = 1.0, beta: Input = 0.5, axis: Axis = -1
+    x: Input, *, depth_radius: Radius = 5, bias: Scalar = 1.0, alpha: Scalar = 1.0, beta: Exponent = 0.5, axis: Axis = -1
 ) -> Array:
     """Divide each value by a power of the sum of squares around it.
 
@@ -85,19 +46,18 @@ def lrn(
     """
     x = _checks.real(x, "x")
     static, arrays = _prepare(x, depth_radius, bias, alpha, beta, axis)
-    restore, arrays = merge_rows(*arrays, untouched=static.axes)
-    return _sharding.like(restore(_forward(static, *arrays)), x)
+    return _sharding.like(_forward(static, *arrays), x)
 
 
-@jitted()
+@jitted
 def lrn_grad(
     x: Input,
     dy: Input,
     *,
     depth_radius: Radius = 5,
-    bias: Input = 1.0,
-    alpha: Input = 1.0,
-    beta: Input = 0.5,
+    bias: Scalar = 1.0,
+    alpha: Scalar = 1.0,
+    beta: Exponent = 0.5,
     axis: Axis = -1,
 ) -> Array:
     """The gradient of `lrn` with respect to `x`: the rule that `jax.grad` runs.
@@ -119,16 +79,16 @@ def lrn_grad(
         [ 0.4165 -0.158   0.0261]
     """
     x = _checks.real(x, "x")
-    upstream = _checks.shaped_like(dy, "dy", x, "x").astype(_checks.wide_dtype(x))
+    upstream = _checks.shaped_like(dy, "dy", x, "x").astype(wide_dtype(x))
     static, arrays = _prepare(x, depth_radius, bias, alpha, beta, axis)
-    restore, (*merged, upstream) = merge_rows(*_sharding.align(*arrays, upstream), untouched=static.axes)
-    return _sharding.like(restore(_backward(static, upstream, *merged)[0]), x)
+    *arrays, upstream = _sharding.align(*arrays, upstream)
+    return _sharding.like(rule.backward(static, upstream, *arrays)[0], x)
 
 
 def _prepare(
     x: Array, depth_radius: Radius, bias: Input, alpha: Input, beta: Input, axis: Axis
-) -> tuple[_Static, tuple[Array, ...]]:
+) -> tuple[Lrn, tuple[Array, ...]]:
     window = _checks.window(depth_radius, axis, x)
     scalars = [_checks.scalar(value, name, x) for name, value in {"bias": bias, "alpha": alpha, "beta": beta}.items()]
-    static = _Static(window, float(beta) if isinstance(beta, float) else None)
+    static = Lrn(window, float(beta) if isinstance(beta, float) else None)
     return static, _sharding.align(_sharding.unshard(x, static.axes), *scalars)

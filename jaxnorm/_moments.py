@@ -1,19 +1,21 @@
 """The mean and variance of a batch, on one device or many."""
 
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import jitted
-from jaxnorm._batch_norm import masked
-from jaxnorm._checks import widen
-from jaxnorm._derivatives import saving_sums
-from jaxnorm._spread import Spread, spread_of
-from jaxnorm._types import Axes, Axis, AxisName, Groups, Input
+from jaxnorm import _checks
+from jaxnorm._arguments import Axis, AxisName, Groups, Input, Mask, jitted, record
+from jaxnorm._arrays import widen
+from jaxnorm._rules.standardize import standardize
+from jaxnorm._rules.statistics import Statistics, measure
+from jaxnorm._types import Pool
 
 
+@record
 class Moments(NamedTuple):
     """The statistics of one batch. Each field has the shape of the channel axes.
 
@@ -28,17 +30,17 @@ class Moments(NamedTuple):
     count: Array  # type: ignore[assignment]  # It hides tuple.count.
 
 
-def moments_of(spread: Spread, channels: Axes) -> Moments:
-    reduced = [axis for axis in range(spread.pivot.ndim) if axis not in channels]
-    return Moments(*(jnp.squeeze(m, reduced) for m in (spread.pivot + spread.shift, spread.variance, spread.count)))
+def moments_of(statistics: Statistics, pool: Pool) -> Moments:
+    pivot, mean_minus_pivot, variance, count = (field.squeeze(pool.axes) for field in statistics)
+    return Moments(pivot + mean_minus_pivot, variance, count)
 
 
-@jitted()
+@jitted
 def batch_moments(
     x: Input,
     *,
     axis: Axis = -1,
-    mask: Input | None = None,
+    mask: Mask | None = None,
     axis_name: AxisName = None,
     axis_index_groups: Groups | None = None,
 ) -> Moments:
@@ -68,47 +70,9 @@ def batch_moments(
     """
     x = _checks.real(x, "x")
     channels = _checks.axes(axis, x)
-
-    @saving_sums
-    def moments(x: Array, mask: Array | None) -> Moments:
-        return moments_of(spread_of(x, channels, mask, axis_name, axis_index_groups), channels)
-
-    return moments(x, _checks.mask(mask, x))
-
-
-@jitted()
-def merge_moments(a: Moments, b: Moments) -> Moments:
-    """The moments of two batches, as if they were one.
-
-    With `p` and `q` the two batches' shares of the total count (Chan, Golub and LeVeque, 1979):
-
-        mean     = p * a.mean + q * b.mean
-        variance = p * a.variance + q * b.variance + p * q * (b.mean - a.mean)**2
-
-    Args:
-        a: The moments of one batch. A channel whose count is 0 adds nothing.
-        b: The moments of another, with the same shape.
-
-    Returns:
-        Moments with that shape.
-
-    Examples:
-        >>> a, b = jaxnorm.batch_moments([[0], [2]]), jaxnorm.batch_moments([[10], [12], [14], [16]])
-        >>> print(*jaxnorm.merge_moments(a, b))
-        [9.] [35.6667] [6.]
-    """
-    a, b = checked_moments(a, "a"), checked_moments(b, "b")
-    _checks.shaped_like(b.mean, "b.mean", a.mean, "a.mean")
-    dtype = max(a.mean.dtype, b.mean.dtype, key=lambda dtype: dtype.itemsize)
-    b = Moments(*(_sharding.like(field, a.mean) for field in b))
-    a, b = (Moments(*(masked(field.astype(dtype), m.count > 0) for field in m)) for m in (a, b))
-
-    count = a.count + b.count
-    p, q = (m.count / jnp.where(count > 0, count, 1) for m in (a, b))
-    gap = b.mean - a.mean
-    # Step from the larger batch's mean, which is exact when the other is empty or agrees with it.
-    mean = jnp.where(p >= q, a.mean + q * gap, b.mean - p * gap)
-    return Moments(mean, p * a.variance + q * b.variance + (p * gap) * (q * gap), count)
+    pool, mask = _checks.batch_pool(x, channels, axis_name, axis_index_groups), _checks.mask(mask, x)
+    _, statistics = standardize(pool, x, measure(pool, x, mask), _checks.affine(None, None, 1.0, x, channels), mask)
+    return moments_of(statistics, pool)
 
 
 def checked_moments(moments: Moments, name: str) -> Moments:

@@ -1,18 +1,20 @@
 """The statistics that a layer carries from step to step."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import as_integers, jitted
+from jaxnorm._arguments import Axis, Flag, Fraction, jitted, record
+from jaxnorm._arrays import wide_dtype
 from jaxnorm._moments import Moments, checked_moments
-from jaxnorm._types import Input
 
 
+@record
 class RunningStats(NamedTuple):
     """Moving averages of a layer's `mean` and `variance`, for use at inference."""
 
@@ -20,11 +22,12 @@ class RunningStats(NamedTuple):
     variance: Array
 
 
-def init_running(shape: int | Sequence[int]) -> RunningStats:
-    """Running statistics for a new layer: a mean of 0 and a variance of 1, in float32.
+def init_running(shape: Axis, dtype: DTypeLike | None = None) -> RunningStats:
+    """Running statistics for a new layer: a mean of 0 and a variance of 1.
 
     Args:
         shape: The number of channels, or the shape of the channel axes.
+        dtype: float32 or float64. By default JAX's default float.
 
     Returns:
         Statistics with that shape.
@@ -33,15 +36,13 @@ def init_running(shape: int | Sequence[int]) -> RunningStats:
         >>> print(*jaxnorm.init_running(3))
         [0. 0. 0.] [1. 1. 1.]
     """
-    shape = as_integers(shape, "shape")
-    if np.any(np.less(shape, 0)):
-        raise ValueError(f"shape must hold sizes of 0 or more, got {shape}.")
-    return RunningStats(jnp.zeros(shape, jnp.float32), jnp.ones(shape, jnp.float32))
+    sizes, dtype = _checks.new_state(shape, dtype)
+    return RunningStats(jnp.zeros(sizes, dtype), jnp.ones(sizes, dtype))
 
 
-@jitted()
+@jitted
 def update_running(
-    running: RunningStats, moments: Moments, *, decay: Input = 0.99, unbiased: bool = False
+    running: RunningStats, moments: Moments, *, decay: Fraction = 0.99, unbiased: Flag = False
 ) -> RunningStats:
     """Move the running statistics towards those of a batch.
 
@@ -59,30 +60,33 @@ def update_running(
             with one value then keeps its old variance.
 
     Returns:
-        Statistics with the shape and dtype of `running`.
+        Statistics with the shape of `running`: in float64 if those or the batch's are, and otherwise in
+        float32, since fewer digits would stall the average.
 
     Examples:
         >>> moments = jaxnorm.batch_moments([[1], [3]])
         >>> print(*jaxnorm.update_running(jaxnorm.init_running(1), moments, decay=0.9, unbiased=True))
         [0.2] [1.1]
     """
-    mean, variance, count = checked_moments(lax.stop_gradient(moments), "moments")
-    old_mean, old_variance = (
-        lax.stop_gradient(_checks.shaped_like(value, f"running.{name}", mean, "the batch's moments"))
-        for name, value in zip(RunningStats._fields, running, strict=True)
+    return updated(running, checked_moments(moments, "moments"), decay, unbiased)
+
+
+def updated(running: RunningStats, moments: Moments, decay: Fraction, unbiased: bool) -> RunningStats:
+    """`update_running` of checked moments."""
+    old = [
+        _checks.shaped_like(field, f"running.{name}", moments.mean, "the batch's moments")
+        for name, field in running._asdict().items()
+    ]
+    dtype = wide_dtype(*old, moments.mean)
+    old_mean, old_variance, mean, variance, count = (
+        _sharding.like(lax.stop_gradient(field).astype(dtype), old[0]) for field in (*old, *moments)
     )
+    weight = lax.stop_gradient(_checks.scalar(decay, "decay", mean))
     if unbiased:
-        variance *= count / jnp.where(count > 1, count - 1, count)
+        variance *= count / jnp.where(count > 1, count - 1, 1)
 
-    def average(old: Array, batch: Array) -> Array:
-        weight = lax.stop_gradient(_checks.scalar(decay, "decay", old))
-        return (weight * _checks.widen(old) + (1 - weight) * batch.astype(weight.dtype)).astype(old.dtype)
-
-    def update(old: Array, new: Array, usable: Array) -> Array:
-        return jnp.where(_sharding.like(usable, old), _sharding.like(new, old), old)
-
-    new_mean, new_variance = average(old_mean, mean), average(old_variance, variance)
+    new_mean, new_variance = weight * old_mean + (1 - weight) * mean, weight * old_variance + (1 - weight) * variance
     usable = (count > 0) & jnp.isfinite(new_mean) & jnp.isfinite(new_variance)
     return RunningStats(
-        update(old_mean, new_mean, usable), update(old_variance, new_variance, usable & (count > int(unbiased)))
+        jnp.where(usable, new_mean, old_mean), jnp.where(usable & (count > int(unbiased)), new_variance, old_variance)
     )

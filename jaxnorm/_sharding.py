@@ -1,5 +1,6 @@
-"""Many devices: sums across them, and the array types that JAX demands of a custom rule."""
+"""Many devices: what crosses between them, and the array types that JAX demands of a custom rule."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,38 +10,69 @@ import numpy as np
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxnorm._types import Axes, AxisName, Groups
+from jaxnorm._arrays import masked
+from jaxnorm._types import Axes, IndexGroups, Names
 
 
-def sum_over_devices(values: Sequence[Array], axis_name: AxisName, groups: Groups | None) -> list[Array]:
-    """Sum arrays of one shape over the named axis, or over each group of it, in one all-reduce."""
-    if axis_name is None:
-        if groups is not None:
-            raise ValueError("axis_index_groups splits a named axis, but axis_name is None. Pass axis_name too.")
+def sum_over(values: Sequence[Array], names: Names, groups: IndexGroups | None) -> list[Array]:
+    """Sum arrays of one shape over the named axes, or over each group of them, in one all-reduce."""
+    if not names:
         return list(values)
     stacked = jnp.stack(values)
     if groups is None:
-        return list(jnp.unstack(lax.psum(stacked, axis_name)))
-    # psum takes no groups under vmap or a checked shard_map, so each group sums in a slot of its own.
-    own = jnp.asarray(_group_numbers(groups, lax.axis_size(axis_name)))[lax.axis_index(axis_name)]
-    is_own = jnp.expand_dims(jnp.arange(len(groups), dtype=own.dtype) == own, range(1, stacked.ndim + 1))
-    slots = lax.psum(jnp.where(is_own, stacked[None], 0), axis_name)
-    return list(jnp.unstack(jnp.where(is_own, slots, 0).sum(0)))
+        return list(jnp.unstack(lax.psum(stacked, names)))
+    # psum takes no groups under vmap or a checked shard_map.
+    own = _own_group(names, groups)
+    return list(jnp.unstack(_pick(_sum_in_slots(stacked, names, own, len(groups)), own)))
 
 
-def _group_numbers(groups: Groups, size: int) -> np.ndarray:
-    is_nested = isinstance(groups, tuple) and all(isinstance(group, tuple) for group in groups)
-    if not is_nested or sorted(index for group in groups for index in group) != list(range(size)):
-        raise ValueError(f"axis_index_groups must be lists that hold each of 0 to {size - 1} once, got {groups}.")
-    numbers = np.empty(size, np.int32)
+def stages(names: Names, groups: IndexGroups | None) -> list[Names]:
+    """The axes of `vmap` apart from those of a mesh, so that one result for each device crosses between devices."""
+    on_mesh = tuple(name for name in names if name in jax.sharding.get_abstract_mesh().manual_axes)
+    split = [names] if groups else [tuple(name for name in names if name not in on_mesh), on_mesh]
+    return [stage for stage in split if stage]
+
+
+def gather(values: Sequence[Array], names: Names, groups: IndexGroups | None) -> list[Array]:
+    """Every member's arrays, along a new first axis, in one collective. Those of other groups are zeros."""
+    stacked = jnp.stack(values)
+    if set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
+        # Unlike all_gather's, the result of psum is typed as equal on all devices.
+        gathered = _sum_in_slots(stacked, names, lax.axis_index(names), lax.axis_size(names))
+    else:
+        gathered = stacked[None]
+        for name in reversed(names):
+            gathered = lax.all_gather(gathered, name, tiled=True)
+    if groups is not None:
+        gathered = masked(gathered, _along_first(_group_numbers(groups) == _own_group(names, groups), gathered.ndim))
+    return list(jnp.unstack(gathered, axis=1))
+
+
+def _sum_in_slots(array: Array, names: Names, slot: Array, slots: int) -> Array:
+    return lax.psum(masked(array[None], _is_slot(slot, slots, array.ndim + 1)), names)
+
+
+def _pick(array: Array, slot: Array) -> Array:
+    return masked(array, _is_slot(slot, len(array), array.ndim)).sum(0)
+
+
+def _is_slot(slot: Array, slots: int, rank: int) -> Array:
+    return _along_first(jnp.arange(slots, dtype=slot.dtype) == slot, rank)
+
+
+def _along_first(vector: Array, rank: int) -> Array:
+    return jnp.expand_dims(vector, range(1, rank))
+
+
+def _own_group(names: Names, groups: IndexGroups) -> Array:
+    return _group_numbers(groups)[lax.axis_index(names)]
+
+
+def _group_numbers(groups: IndexGroups) -> Array:
+    numbers = np.empty(sum(map(len, groups)), np.int32)
     for number, group in enumerate(groups):
         numbers[list(group)] = number
-    return numbers
-
-
-def per_device(array: Array, axis_name: AxisName) -> Array:
-    """Give each member of a named `vmap` its own copy, so that its gradient is summed last, when small."""
-    return array if axis_name is None else jnp.where(lax.axis_index(axis_name) < 0, 0, array)
+    return jnp.asarray(numbers)
 
 
 def align(x: Array, *others: Any) -> tuple[Any, ...]:
@@ -68,19 +100,45 @@ def unshard(x: Array, axes: Axes) -> Array:
     return _reshard(x, x, [a for a in range(x.ndim) if a not in axes])
 
 
-def whole_axes(x: Array) -> Axes:
-    """The axes of `x` that can be sliced without moving data between devices."""
+def is_explicit(x: Array) -> bool:
+    """Whether `x` lies on an explicit mesh, which refuses many reshapes."""
+    return bool(jax.typeof(x).sharding.mesh.explicit_axes)
+
+
+def visible_devices(x: Array) -> int:
+    """How many devices the type of `x` says that it may be split over."""
+    mesh = jax.typeof(x).sharding.mesh
+    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
+
+
+def looks_whole(x: Array) -> bool:
+    """Whether, as far as its type shows, any reshape of `x` leaves its data in place."""
+    return visible_devices(x) == 1 and not is_explicit(x)
+
+
+def shards(x: Array, axis: int, devices: int) -> int:
+    """A number of equal parts of `axis`, none of which lies on two of the devices."""
     sharding = jax.typeof(x).sharding
-    if any(sharding.mesh.shape[name] > 1 for name in sharding.mesh.auto_axes):
-        return ()
-    # Sharding that is set by `in_shardings` alone does not show while tracing: suspect the batch axis.
-    first = 1 if sharding.mesh.empty and jax.device_count() > 1 else 0
-    return tuple(a for a in range(first, x.ndim) if sharding.spec[a] is None and isinstance(x.shape[a], int))
+    if sharding.mesh.explicit_axes and not sharding.mesh.auto_axes:
+        return x.shape[axis] // sharding.shard_shape(x.shape)[axis]
+    return math.gcd(x.shape[axis], devices)
 
 
-def reshapable_axes(x: Array) -> Axes:
-    """The `whole_axes` that can also be split and merged. An explicit mesh refuses many such reshapes."""
-    return () if jax.typeof(x).sharding.mesh.explicit_axes else whole_axes(x)
+def split(x: Array, axis: int, parts: int) -> Array:
+    """Reshape `axis` into `(parts, rest)`. Its sharding stays with the parts, so no data moves."""
+    return _reshape(x, axis, 1, (parts, x.shape[axis] // parts))
+
+
+def join(x: Array, axis: int) -> Array:
+    """Undo `split`."""
+    return _reshape(x, axis, 2, (x.shape[axis] * x.shape[axis + 1],))
+
+
+def _reshape(x: Array, axis: int, count: int, sizes: tuple[int, ...]) -> Array:
+    sharding = jax.typeof(x).sharding
+    spec = (*sharding.spec[: axis + 1], *(None,) * (len(sizes) - 1), *sharding.spec[axis + count :])
+    wanted = NamedSharding(sharding.mesh, PartitionSpec(*spec)) if is_explicit(x) else None
+    return lax.reshape(x, (*x.shape[:axis], *sizes, *x.shape[axis + count :]), out_sharding=wanted)
 
 
 def _reshard(array: Array, x: Array, sharded: list[int]) -> Array:

@@ -1,68 +1,44 @@
 """Batch normalization with the batch's own statistics."""
 
+from __future__ import annotations
+
+import dataclasses
 from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import jitted
-from jaxnorm._batch_norm import affine, batch_norm, normalize
-from jaxnorm._derivatives import saving_sums
+from jaxnorm._arguments import (
+    AtLeastOne,
+    Axis,
+    AxisName,
+    Flag,
+    Fraction,
+    Groups,
+    Input,
+    Mask,
+    NonNegative,
+    jitted,
+)
 from jaxnorm._moments import Moments, moments_of
-from jaxnorm._running import RunningStats, update_running
-from jaxnorm._spread import spread_of
-from jaxnorm._tuning import barrier, merge_rows
-from jaxnorm._types import Axis, AxisName, Groups, Input
-
-# From the batch's mean and variance and the given scale and offset, the scale and offset to apply.
-_Correction = Callable[[Array, Array, Array, Array], tuple[Array, Array]]
-
-
-def _train(
-    x: Array,
-    scale: Input | None,
-    offset: Input | None,
-    epsilon: Input,
-    axis: Axis,
-    mask: Input | None,
-    axis_name: AxisName,
-    groups: Groups | None,
-    correct: _Correction | None = None,
-) -> tuple[Array, Moments]:
-    """The two rules composed, which gives the training gradient without a third."""
-    channels = _checks.axes(axis, x)
-
-    @saving_sums
-    def layer(x: Array, scale: Array, offset: Array, epsilon: Array, mask: Array | None) -> tuple[Array, Moments]:
-        spread = spread_of(x, channels, mask, axis_name, groups)
-        # An overflowed variance must show in y, not flatten it. An empty channel's must not be divided by.
-        variance = jnp.where(spread.variance == jnp.inf, jnp.nan, spread.variance)
-        variance = jnp.where(spread.count > 0, variance, 1)
-        if correct:
-            scale, offset = correct(spread.pivot + spread.shift, variance, scale, offset)
-        shift, variance = (_sharding.per_device(value, axis_name) for value in (spread.shift, variance))
-        # Both rules get the same wide array: their parts of dx nearly cancel, so neither may be rounded alone.
-        y = normalize(spread.shifted, shift, variance, scale, offset, epsilon, mask, x.dtype)
-        return y, moments_of(spread, channels)
-
-    arguments = *affine(scale, offset, x, channels), _checks.scalar(epsilon, "epsilon", x), _checks.mask(mask, x)
-    # Several loops read x, and each would otherwise redo whatever made it. Likewise for dx.
-    # Merging longer rows would gain less than is lost by not fusing with a ReLU.
-    restore, merged = merge_rows(barrier(x), *arguments, untouched=channels, shorter_than=16)
-    y, moments = layer(*merged)
-    return restore(y), moments
+from jaxnorm._rules.normalize import normalize
+from jaxnorm._rules.standardize import standardize
+from jaxnorm._rules.statistics import Statistics, measure
+from jaxnorm._running import RunningStats, updated
+from jaxnorm._tuning.fusion import in_long_rows, in_memory
+from jaxnorm._types import Affine, Axes, Pool
 
 
-@jitted()
+@jitted
 def batch_norm_train(
     x: Input,
     *,
     scale: Input | None = None,
     offset: Input | None = None,
-    epsilon: Input = 1e-3,
+    epsilon: NonNegative = 1e-3,
     axis: Axis = -1,
-    mask: Input | None = None,
+    mask: Mask | None = None,
     axis_name: AxisName = None,
     axis_index_groups: Groups | None = None,
 ) -> tuple[Array, Moments]:
@@ -88,21 +64,24 @@ def batch_norm_train(
         [[-1. -1.]
          [ 1.  1.]] [ 2. 20.]
     """
-    return _train(_checks.real(x, "x"), scale, offset, epsilon, axis, mask, axis_name, axis_index_groups)
+    x = _checks.real(x, "x")
+    channels = _checks.axes(axis, x)
+    pool = _checks.batch_pool(x, channels, axis_name, axis_index_groups)
+    return _train(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
 
 
-@jitted()
+@jitted
 def batch_renorm(
     x: Input,
     running: RunningStats,
     *,
-    rmax: Input = 3.0,
-    dmax: Input = 5.0,
+    rmax: AtLeastOne = 3.0,
+    dmax: NonNegative = 5.0,
     scale: Input | None = None,
     offset: Input | None = None,
-    epsilon: Input = 1e-3,
+    epsilon: NonNegative = 1e-3,
     axis: Axis = -1,
-    mask: Input | None = None,
+    mask: Mask | None = None,
     axis_name: AxisName = None,
     axis_index_groups: Groups | None = None,
 ) -> tuple[Array, Moments]:
@@ -132,32 +111,35 @@ def batch_renorm(
          [5.]]
     """
     x = _checks.real(x, "x")
-    running_mean, running_variance = _parameters_of(running, x, axis)
+    channels = _checks.axes(axis, x)
+    running_mean, running_variance = _parameters_of(running, x, channels)
     rmax, dmax = _checks.scalar(rmax, "rmax", x), _checks.scalar(dmax, "dmax", x)
-    epsilon = _checks.scalar(epsilon, "epsilon", x)
 
-    def correct(mean: Array, variance: Array, scale: Array, offset: Array) -> tuple[Array, Array]:
+    def corrected(batch: Statistics, given: Affine) -> Affine:
+        epsilon = lax.stop_gradient(given.epsilon)
         deviation = jnp.sqrt(running_variance + epsilon)
-        r = jnp.clip(jnp.sqrt(variance + epsilon) / deviation, 1 / rmax, rmax)
-        d = jnp.clip((mean - running_mean) / deviation, -dmax, dmax)
-        return lax.stop_gradient(r) * scale, lax.stop_gradient(d) * scale + offset
+        r = jnp.clip(jnp.sqrt(batch.variance + epsilon) / deviation, 1 / rmax, rmax)
+        d = jnp.clip(((batch.pivot - running_mean) + batch.mean_minus_pivot) / deviation, -dmax, dmax)
+        r, d = lax.stop_gradient((r, d))
+        return given._replace(scale=r * given.scale, offset=d * given.scale + given.offset)
 
-    return _train(x, scale, offset, epsilon, axis, mask, axis_name, axis_index_groups, correct)
+    pool = _checks.batch_pool(x, channels, axis_name, axis_index_groups)
+    return _train(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x), corrected)
 
 
-@jitted()
+@jitted
 def batch_norm_step(
     x: Input,
     running: RunningStats,
     *,
-    training: bool,
-    decay: Input = 0.99,
-    unbiased: bool = False,
+    training: Flag,
+    decay: Fraction = 0.99,
+    unbiased: Flag = False,
     scale: Input | None = None,
     offset: Input | None = None,
-    epsilon: Input = 1e-3,
+    epsilon: NonNegative = 1e-3,
     axis: Axis = -1,
-    mask: Input | None = None,
+    mask: Mask | None = None,
     axis_name: AxisName = None,
     axis_index_groups: Groups | None = None,
 ) -> tuple[Array, RunningStats]:
@@ -181,19 +163,55 @@ def batch_norm_step(
         >>> print(*running)
         [1.5] [2.5]
     """
+    return step(x, running, training, decay, unbiased, scale, offset, epsilon, axis, mask, axis_name, axis_index_groups)
+
+
+def step(
+    x: Input,
+    running: RunningStats,
+    training: Flag,
+    decay: Fraction,
+    unbiased: Flag,
+    scale: Input | None,
+    offset: Input | None,
+    epsilon: NonNegative,
+    axis: Axis,
+    mask: Mask | None,
+    axis_name: AxisName,
+    axis_index_groups: Groups | None,
+    keep_padding: Flag = False,
+) -> tuple[Array, RunningStats]:
+    """`batch_norm_step`. With `keep_padding`, finite padding is normalized too, as Flax's layers do it."""
     x = _checks.real(x, "x")
-    mean, variance = _parameters_of(running, x, axis)
-    if not training:
-        y = batch_norm(x, mean, variance, scale=scale, offset=offset, epsilon=epsilon, axis=axis, mask=mask)
-        return y, RunningStats(*(_checks.real(value, "running") for value in running))
-    y, moments = _train(x, scale, offset, epsilon, axis, mask, axis_name, axis_index_groups)
-    return y, update_running(running, moments, decay=decay, unbiased=unbiased)
-
-
-def _parameters_of(running: RunningStats, x: Array, axis: Axis) -> tuple[Array, Array]:
     channels = _checks.axes(axis, x)
+    statistics = _parameters_of(running, x, channels)
+    affine, mask = _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x)
+    if training:
+        pool = _checks.batch_pool(x, channels, axis_name, axis_index_groups)
+        y, moments = _train(dataclasses.replace(pool, keep_padding=keep_padding), x, affine, mask)
+        return y, updated(running, moments, decay, unbiased)
+    if keep_padding and mask is not None:
+        mask |= jnp.isfinite(x)
+    y = normalize(x.dtype, x, *statistics, *affine, mask)
+    return y, RunningStats(*(_checks.real(value, "running") for value in running))
+
+
+def _train(
+    pool: Pool,
+    x: Array,
+    affine: Affine,
+    mask: Array | None,
+    corrected: Callable[[Statistics, Affine], Affine] = lambda _, affine: affine,
+) -> tuple[Array, Moments]:
+    x = in_memory(x, pool.axes)
+    known = measure(pool, x, mask)
+    y, statistics = standardize(pool, x, known, corrected(known, affine), mask)
+    return in_long_rows(y, pool.axes), moments_of(statistics, pool)
+
+
+def _parameters_of(running: RunningStats, x: Array, channels: Axes) -> tuple[Array, Array]:
     mean, variance = (
         _sharding.like(_checks.parameter(value, f"running.{name}", x, channels), x)
-        for name, value in zip(RunningStats._fields, running, strict=True)
+        for name, value in running._asdict().items()
     )
     return mean, variance

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from jaxnorm import _batch_norm, _lrn, _spread
+from jaxnorm._rules import lrn as _lrn, normalize as _batch_norm, statistics as _spread
 from tests.reference import assert_close, batch_norm_plain, large_residuals, lrn_plain, normal, train_plain
 
 # Each takes x of shape (5, 4) and a positive parameter of shape (4,).

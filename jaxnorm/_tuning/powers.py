@@ -1,11 +1,13 @@
-"""Powers without XLA's general `pow`, which is several times slower on CPU than the rest of LRN."""
+"""Powers without XLA's general `pow`, which is several times slower than the rest of LRN."""
 
-import functools
-import operator
+import math
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.scipy.special import xlogy
+
+from jaxnorm._arrays import nan_if_infinite
+from jaxnorm._types import Lrn
 
 
 def is_cheap(exponent: float | None) -> bool:
@@ -13,18 +15,37 @@ def is_cheap(exponent: float | None) -> bool:
     return exponent is not None and (4 * exponent).is_integer() and 0 < exponent <= 8
 
 
-def inverse_power(base: Array, exponent: Array | float) -> Array:
-    """`base ** -exponent`."""
-    if not isinstance(exponent, float) or exponent == 0:
-        return jnp.exp(xlogy(-exponent, base))  # xlogy makes 0 ** 0 come out as 1.
-    if not is_cheap(exponent):
-        return jnp.exp(-exponent * jnp.log(base))
-    # `rsqrt` would save the division, but does not always vectorise.
-    whole, quarters = divmod(int(4 * exponent), 4)
-    inverse = 1 / base
-    factors = [inverse] * whole
-    if quarters & 2:
-        factors.append(jnp.sqrt(inverse))
-    if quarters & 1:
-        factors.append(jnp.sqrt(jnp.sqrt(inverse)))
-    return functools.reduce(operator.mul, factors)
+def divide_by_power(static: Lrn, values: Array, base: Array, beta: Array) -> Array:
+    """`values * base**-beta`, or NaN where `base` has overflowed.
+
+    It multiplies by one factor at a time, since the whole power can underflow where the result does not.
+    """
+    if not static.beta:
+        root = jnp.exp(xlogy(-beta / 2, nan_if_infinite(base)))  # xlogy makes 0 ** 0 come out as 1.
+        return values * root * root
+    if not is_cheap(static.beta):
+        # A GPU has an instruction for exp2, which a CPU computes from exp.
+        exp, base_e = (jnp.exp, 1) if static.on_cpu else (jnp.exp2, math.log(2))
+        root = exp(-static.beta / 2 / base_e * jnp.log(nan_if_infinite(base)))
+        return values * root * root
+    whole, quarters = divmod(int(4 * static.beta), 4)
+    if quarters and static.on_cpu:
+        # On CPU rsqrt is slower than a root and a division, and JAX 0.10 writes a quotient with two uses to memory.
+        values *= _quarter_powers(jnp.sqrt(base), 4 - quarters) / base
+    elif quarters:
+        values *= _quarter_powers(lax.rsqrt(nan_if_infinite(base)), quarters)
+    for _ in range(whole):
+        values /= nan_if_infinite(base)
+    return values
+
+
+def _quarter_powers(root: Array, quarters: int) -> Array:
+    """`root**(quarters / 2)`, for 1 to 3 quarters."""
+    return root if quarters == 2 else jnp.sqrt(root) if quarters == 1 else root * jnp.sqrt(root)
+
+
+def headroom(least_base: Array, exponent: Array) -> Array:
+    """A power of two that `base**-(exponent + 1)` can be multiplied by, with room left for a gradient."""
+    bits = jnp.finfo(least_base.dtype).maxexp
+    is_bounded = (least_base >= jnp.exp2(-bits / 4 / (abs(exponent) + 1))) & (exponent > 0)
+    return jnp.where(is_bounded, 2.0 ** (bits // 2), jnp.ones_like(least_base))

@@ -2,63 +2,104 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array, export, lax
 
-from jaxnorm import _sharding
-from jaxnorm._tuning.platforms import by_platform
-from jaxnorm._types import Axes
-
-Pair = tuple[Array, Array]
+from jaxnorm._lowering import Target, per_target
+from jaxnorm._tuning.fusion import is_whole
+from jaxnorm._types import Axes, Shape
 
 # LLVM unrolls a sum of up to this many terms, and can then vectorise the loop around it.
 _BLOCK = 14
 # A 16-bit gradient brings the casts of the layers after it into the loop, so fewer terms fit.
 _NARROW_BLOCK = 8
+# XLA adds up to about this many rows in one GPU kernel.
+_GPU_BLOCK = 1024
+# Below this many values, a second kernel costs a GPU more than it saves.
+_GPU_SMALL = 2**19
 
 
-def sum_one(values: Array, axes: Axes) -> Array:
-    """`values.sum(axes)`, keeping dimensions."""
-    return by_platform(values, cpu=lambda v: _sum_in_steps(v, axes), accelerator=lambda v: v.sum(axes, keepdims=True))
+def sums_to(*requests: tuple[Array, Shape], source: np.dtype) -> Sequence[Array]:
+    """Sum each array down to the shape beside it. The arrays have one shape, and hold a gradient of dtype `source`."""
+    if len({shape for _, shape in requests}) > 1:
+        return [sums_to(request, source=source)[0] for request in requests]
+    arrays, (shape, *_) = zip(*requests, strict=True)
+    axes = tuple(axis for axis, size in enumerate(shape) if size != arrays[0].shape[axis])
+    return sums_over(axes, *arrays, block=_NARROW_BLOCK if source.itemsize < 4 else _BLOCK)
 
 
-def sum_pair(a: Array, b: Array, axes: Axes, source: np.dtype | None = None) -> tuple[Array, Array]:
-    """`a.sum(axes)` and `b.sum(axes)`, keeping dimensions. `source` is the dtype of a gradient in them."""
-    cuttable = [axis for axis in _sharding.reshapable_axes(a) if axis in axes]
-    most = _NARROW_BLOCK if source is not None and source.itemsize < 4 else _BLOCK
+def sums_over(axes: Axes, *arrays: Array, block: int = _BLOCK, gpu_block: int = 256) -> Sequence[Array]:
+    """The sums of arrays of one shape over `axes`, keeping dimensions.
 
-    def on_cpu(a: Array, b: Array) -> tuple[Array, Array]:
-        if math.prod(a.shape[axis] for axis in cuttable) >= 4:
-            a, b = _block_sums((a, b), cuttable, most)
-        return _sum_in_steps(a, axes), _sum_in_steps(b, axes)
+    `block` is the most values in a partial sum on CPU, and `gpu_block` about the least on a GPU.
+    """
+    if not axes:
+        return arrays
+    array_type = jax.typeof(arrays[0])
 
-    # On accelerators XLA merges sibling reductions by itself.
-    return by_platform(
-        a, b, cpu=on_cpu, accelerator=lambda a, b: (a.sum(axes, keepdims=True), b.sum(axes, keepdims=True))
-    )
+    def plainly(*arrays: Array) -> list[Array]:
+        return [array.sum(axes, keepdims=True) for array in arrays]
+
+    def spelling(target: Target, *arrays: Array) -> list[Array]:
+        # Blocks could cut across shards, and move data.
+        if not is_whole(target, arrays[0]):
+            return plainly(*arrays)
+        cuttable = [axis for axis in axes if not export.is_symbolic_dim(arrays[0].shape[axis])]
+        if not target.is_cpu:
+            return _in_two_kernels(arrays, axes, gpu_block) if cuttable == list(axes) else plainly(*arrays)
+        if math.prod(arrays[0].shape[axis] for axis in cuttable) >= 4:
+            arrays = _block_sums(arrays, cuttable, block)
+        return [_sum_in_steps(array, axes) for array in arrays]
+
+    def spread(_: Target, *sums: Array) -> list[Array]:
+        return jax.linear_transpose(plainly, *[array_type] * len(sums))(list(sums))
+
+    return per_target(spelling, *arrays, transpose=spread)
 
 
-def _sum_in_steps(values: Array, axes: Sequence[int]) -> Array:
+def _in_two_kernels(arrays: Sequence[Array], axes: Axes, least: int) -> list[Array]:
+    """A GPU merges sibling sums into one kernel, but would then finish each long one in a kernel of its own."""
+    shape = arrays[0].shape
+    run = max(_runs(shape, axes), key=lambda run: math.prod(shape[axis] for axis in run))
+    outer, length, inner = shape[: run[0]], math.prod(shape[axis] for axis in run), shape[run[-1] + 1 :]
+    most = min(max(length // 64, least), _GPU_BLOCK)  # With fewer blocks too few threads run.
+    block = next((n for n in range(most, most // 4, -1) if length % n == 0), length) if inner else length
+    if arrays[0].size < _GPU_SMALL or block == math.prod(shape[axis] for axis in axes):
+        return [array.sum(axes, keepdims=True) for array in arrays]
+    partial_sums = [array.reshape(*outer, length // block, block, *inner).sum(run[0] + 1) for array in arrays]
+    # Without the barrier XLA makes one sum of the two steps again.
+    partial_sums = lax.optimization_barrier([jnp.expand_dims(sums, run[1:]) for sums in partial_sums])
+    return [jnp.expand_dims(total, axes) for total in _together(partial_sums, axes)]
+
+
+def _together(arrays: Sequence[Array], axes: Sequence[int]) -> tuple[Array, ...]:
+    zeros = tuple(np.zeros((), array.dtype) for array in arrays)
+    return lax.reduce(tuple(arrays), zeros, lambda a, b: tuple(map(operator.add, a, b)), axes)
+
+
+def _sum_in_steps(values: Array, axes: Axes) -> Array:
     """Over several axes at once, JAX 0.7 adds thousands of terms in a row, and their rounding piles up."""
-    long_axes = [axis for axis in axes if values.shape[axis] != 1]
-    for position, axis in reversed(list(enumerate(long_axes))):
-        # A step along a sharded axis costs an all-reduce, so two axes that may be sharded stay together.
-        if position > 1 or (position == 1 and axis in _sharding.whole_axes(values)):
-            values = lax.optimization_barrier(values.sum(axis, keepdims=True))
+    for axis in [axis for axis in axes if values.shape[axis] != 1][:0:-1]:
+        values = lax.optimization_barrier(values.sum(axis, keepdims=True))
     return values.sum(axes, keepdims=True)
 
 
-def _block_sums(pair: Pair, cuttable: list[int], most: int) -> Pair:
+def _block_sums(arrays: Sequence[Array], cuttable: list[int], most: int) -> tuple[Array, ...]:
     """Sums of short blocks, with the rank of the arrays.
 
     On CPU each reduction is a pass of its own, and a long one has its terms written to memory first.
-    One short reduction of both arrays computes its terms on the fly.
+    One short reduction of all the arrays computes its terms on the fly.
     """
-    shape = pair[0].shape
+    shape = arrays[0].shape
+    # XLA loops over the last axis alone, so make it long.
+    last = list(itertools.takewhile(cuttable.__contains__, reversed(range(len(shape)))))
+    if last:
+        shape = (*shape[: last[-1]], *(1,) * (len(last) - 1), math.prod(shape[last[-1] :]))
     start, stop = _best_run(shape, cuttable)
     outer, length, inner = shape[:start], math.prod(shape[start:stop]), shape[stop:]
     block = next((size for size in range(most, 6, -1) if length % size == 0), min(length, most))
@@ -72,37 +113,22 @@ def _block_sums(pair: Pair, cuttable: list[int], most: int) -> Pair:
     def join(sums: Array, rest: Array) -> Array:
         return jnp.expand_dims(jnp.concatenate([sums, rest], start), range(start + 1, stop))
 
-    (a, rest_a), (b, rest_b) = map(cut, pair)
-    a, b = _sum_both((a, b), start)
-    return join(a, rest_a), join(b, rest_b)
-
-
-def _sum_both(pair: Pair, axis: int) -> Pair:
-    """A variadic `lax.reduce` that JAX can transpose."""
-
-    def spread_sums(_: object, pair: Pair) -> Pair:
-        zero = np.zeros((), pair[0].dtype)
-        sums = lax.reduce(pair, (zero, zero), lambda p, q: (p[0] + q[0], p[1] + q[1]), [axis])
-        return jax.tree.map(lambda total: jnp.broadcast_to(jnp.expand_dims(total, axis), pair[0].shape), sums)
-
-    def tie(a: Array, b: Array) -> Pair:
-        # JAX 0.7 cannot transpose a pair with only one tangent, so each depends on the other. XLA drops this.
-        return lax.select(True, a, b), lax.select(True, b, a)
-
-    # Summing and spreading back is its own transpose, which custom_linear_solve can be told. XLA drops the spreading.
-    spread = lax.custom_linear_solve(lambda pair: pair, tie(*pair), spread_sums, symmetric=True)
-    return tie(*(lax.index_in_dim(array, 0, axis, keepdims=False) for array in spread))
+    bodies, rests = zip(*map(cut, arrays), strict=True)
+    return tuple(map(join, _together(bodies, [start]), rests))
 
 
 def _best_run(shape: tuple[int, ...], cuttable: list[int]) -> tuple[int, int]:
     """The start and stop of the adjacent axes to cut into blocks."""
-    groups = itertools.groupby(range(len(shape)), key=cuttable.__contains__)
-    runs = [list(run) for is_cuttable, run in groups if is_cuttable]
 
     def merit(run: list[int]) -> tuple[float, int]:
         length = math.prod(shape[axis] for axis in run)
         # Blocks of the last axes need room beside them for a vector.
         return min(length / 32 if run[-1] == len(shape) - 1 else length, _BLOCK), run[0]
 
-    best = max(runs, key=merit)
+    best = max(_runs(shape, cuttable), key=merit)
     return best[0], best[-1] + 1
+
+
+def _runs(shape: Shape, axes: Sequence[int]) -> list[list[int]]:
+    """`axes`, in groups of adjacent ones."""
+    return [list(run) for is_in, run in itertools.groupby(range(len(shape)), key=axes.__contains__) if is_in]

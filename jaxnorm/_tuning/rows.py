@@ -1,36 +1,38 @@
-"""Give a CPU long inner loops. XLA loops over the last axis alone, and 7 or 55 values vectorise badly."""
+"""Give LRN long inner loops on CPU. XLA loops over the last axis alone, and 27 or 55 values vectorise badly."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
-from jax import Array
+import jax
+from jax import Array, export, lax
 
 from jaxnorm import _sharding
-from jaxnorm._tuning.fusion import barrier
-from jaxnorm._types import Axes
+from jaxnorm._types import Lrn
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_LONG_ROW = 128
+_VECTOR = 8
 
 
-def merge_rows(
-    x: Array, *others: Any, untouched: Axes, shorter_than: int = 128
-) -> tuple[Callable[[Array], Array], tuple]:
-    """Merge the last axes of `x`, and of `others` that broadcast to it, into one, keeping the rank.
+def with_merged_rows(function: F) -> F:
+    """Run `function(static, *arrays)` with the axes after the window merged. The arrays have one shape, or none."""
 
-    Returns a function that gives a result the shape of `x` again, and the merged arrays.
-    """
-    last = range(max((0, *untouched)) + 1, x.ndim)
-    start = last.start
-    is_worthwhile = len(last) > 1 and set(last) <= set(_sharding.reshapable_axes(x)) and x.shape[-1] < shorter_than
-    tails = {x.shape[start:], (1,) * len(last)}
-    if not is_worthwhile or any(
-        other is not None and other.ndim and other.shape[start:] not in tails for other in others
-    ):
-        return lambda result: result, (x, *others)
+    @functools.wraps(function)
+    def merged(static: Lrn, x: Array, *others: Array) -> Any:
+        start = max((0, *static.axes)) + 1
+        last = x.shape[start:]
+        if not static.on_cpu or not _sharding.looks_whole(x) or len(last) < 2 or any(map(export.is_symbolic_dim, last)):
+            return function(static, x, *others)
+        if last[-1] >= _LONG_ROW or last[-1] % _VECTOR == 0:
+            return function(static, x, *others)
+        arrays = (array.reshape(*x.shape[:start], math.prod(last)) if array.ndim else array for array in (x, *others))
+        # The barrier keeps XLA from moving the reshape into the loop.
+        return jax.tree.map(
+            lambda result: lax.optimization_barrier(result).reshape(x.shape) if result.ndim else result,
+            function(static, *arrays),
+        )
 
-    def merge(array: Any) -> Any:
-        if array is None or not array.ndim:
-            return array
-        return array.reshape(*array.shape[:start], *(1,) * (len(last) - 1), math.prod(array.shape[start:]))
-
-    # The barriers keep XLA from moving the reshapes of the result and of dx into their loops.
-    return lambda result: barrier(result).reshape(x.shape), (barrier(merge(x)), *map(merge, others))
+    return cast(F, merged)

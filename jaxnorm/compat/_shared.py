@@ -5,7 +5,7 @@ from typing import Any
 from jax import Array
 
 from jaxnorm._arguments import as_integers, as_numbers, as_scalar
-from jaxnorm._types import Input
+from jaxnorm._arguments import Input
 
 
 def of_rank(value: Input, name: str, *ranks: int) -> Array:

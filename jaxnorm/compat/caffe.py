@@ -5,7 +5,7 @@ from jax import Array
 
 import jaxnorm
 from jaxnorm._arguments import as_numbers
-from jaxnorm._types import Input
+from jaxnorm._arguments import Input
 from jaxnorm.compat._shared import check_per_channel, divided, of_rank, of_rank_at_least, window_size
 
 

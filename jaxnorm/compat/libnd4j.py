@@ -3,7 +3,7 @@
 from jax import Array
 
 import jaxnorm
-from jaxnorm._types import Input
+from jaxnorm._arguments import Input
 from jaxnorm.compat._shared import of_rank
 
 

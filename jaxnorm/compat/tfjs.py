@@ -6,7 +6,7 @@ from jax import Array
 
 import jaxnorm
 from jaxnorm._arguments import as_numbers
-from jaxnorm._types import Input
+from jaxnorm._arguments import Input
 from jaxnorm.compat._shared import of_rank
 
 

@@ -7,7 +7,7 @@ from jax import Array
 import jaxnorm
 from jaxnorm import RunningStats
 from jaxnorm._arguments import as_fraction
-from jaxnorm._types import Input
+from jaxnorm._arguments import Input
 from jaxnorm.compat._shared import check_per_channel, divided, leaning_back, of_rank_at_least, window_size
 
 

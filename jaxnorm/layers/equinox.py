@@ -12,7 +12,7 @@ from jax import Array
 
 import jaxnorm
 from jaxnorm._arguments import as_integers
-from jaxnorm._types import Axis, AxisName, Radius
+from jaxnorm._arguments import Axis, AxisName, Radius
 
 
 class BatchNorm(eqx.nn.StatefulLayer):

@@ -11,7 +11,7 @@ from jax import Array
 
 import jaxnorm
 from jaxnorm import _checks
-from jaxnorm._types import Axis, Radius
+from jaxnorm._arguments import Axis, Radius
 from jaxnorm.layers import _flax
 
 

@@ -11,7 +11,7 @@ from jax import Array
 
 import jaxnorm
 from jaxnorm._arguments import as_integers
-from jaxnorm._types import Axis, Radius
+from jaxnorm._arguments import Axis, Radius
 from jaxnorm.layers import _flax
 
 
@@ -43,7 +43,7 @@ class BatchNorm(nnx.BatchNorm):
             self, x, running, scale, bias, mask=mask, training=not frozen, axis_name=self.axis_name, dtype=x.dtype
         )
         if not frozen:
-            self.mean[...], self.var[...] = running
+            self.mean.value, self.var.value = running
         return y
 
 

@@ -1,0 +1,38 @@
+"""Normalization with the statistics of `x` itself, as in training. Every norm but LRN is this, over some axes.
+
+    r = (variance + epsilon)**-0.5
+    z = (x - mean) * r
+    y = z * scale + offset
+
+Its gradient is the sum of two rules' parts. With `g = dy * scale`, and means over the values that share statistics:
+
+    dx = r * g                               from `normalize`, directly
+       - r * mean(g) - r * z * mean(g * z)   from `statistics`, through the mean and through the variance
+"""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxnorm import _sharding
+from jaxnorm._arrays import nan_if_infinite, widen
+from jaxnorm._derivatives import saving_only_arguments
+from jaxnorm._rules import normalize
+from jaxnorm._rules.statistics import Statistics, track
+from jaxnorm._types import Affine, Pool
+
+
+@saving_only_arguments
+def standardize(
+    pool: Pool, x: Array, known: Statistics, affine: Affine, mask: Array | None
+) -> tuple[Array, Statistics]:
+    """`y`, and the statistics that `measure` has made `known`, now with their derivatives."""
+    # Both rules get the same wide array: their parts of dx nearly cancel, so neither may be rounded alone.
+    d = widen(x) - _sharding.like(known.pivot, x)
+    mean, variance = track(pool, known, d, mask)
+
+    shown = mask
+    if pool.keep_padding and mask is not None:
+        shown = mask | (jnp.isfinite(d) & (known.count > 0))
+    divisor = jnp.where(known.count > 0, nan_if_infinite(variance), 1)
+    y = normalize.apply(x.dtype, d, mean, divisor, *affine, shown)
+    return y, known._replace(mean_minus_pivot=mean, variance=variance)
