@@ -8,7 +8,7 @@ import jax
 from benchmarks import cases, layers, report
 
 FRAMEWORKS = ["torch", "tensorflow", "onnxruntime"]
-PARTS = ["lrn", "batch_norm", "models", "eager", "compilation", "interfaces", "growth"]
+PARTS = ["lrn", "batch_norm", "norms", "models", "eager", "compilation", "interfaces", "growth"]
 LEGEND = """A peer's column is its time divided by jaxnorm's, so above 1 jaxnorm is faster. An empty cell means that
 the peer has no kernel for the case. "Copies" is jaxnorm's time in copies of `x`. "Temporaries" is its scratch memory
 in float32 arrays the size of `x`. LRN has radius 2 and beta 0.75 unless the case says otherwise."""
@@ -29,15 +29,15 @@ def main():
         results = layers.run(cases.gpu_cases(), options.peers, directions=[True])
         sections = [layers.gpu_summary(results), *layers.case_tables(results)]
     else:
-        chosen = [
-            case
-            for part, make in {"lrn": cases.lrn_cases, "batch_norm": cases.batch_norm_cases}.items()
-            for case in make(options.seed)
-            if part in options.parts and options.match in str(case)
-        ]
+        groups = {
+            "lrn": cases.lrn_cases(options.seed),
+            "batch_norm": cases.batch_norm_cases(options.seed),
+            "norms": cases.norm_cases(),
+        }
+        chosen = [case for part in options.parts for case in groups.get(part, ()) if options.match in str(case)]
         results = layers.run(chosen, options.peers)
         sections = [layers.summary(results), *layers.case_tables(results)] if results else []
-        sections += [other_part(part) for part in options.parts if part not in ("lrn", "batch_norm")]
+        sections += [other_part(part) for part in options.parts if part not in groups]
 
     if options.output and results:
         both_ways = layers.by_group([result for result in results if result.backward])

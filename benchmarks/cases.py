@@ -9,6 +9,7 @@ ALEXNET = [(96, 55, 55), (256, 27, 27)]
 GOOGLENET = [(64, 56, 56), (192, 56, 56)]
 RESNET50 = [(8, 64, 112, 112), (8, 256, 56, 56), (32, 128, 28, 28), (32, 1024, 14, 14), (32, 2048, 7, 7)]
 LAYOUTS = [True, False]
+DTYPES = ["float32", "bfloat16"]
 EPSILON = 1e-5
 
 
@@ -76,6 +77,51 @@ class BatchNorm(Case):
         return self.noise(7, tuple(1 if a == self.axis else size for a, size in enumerate(self.stored_shape))) < 1
 
 
+@dataclasses.dataclass(frozen=True)
+class Norm(Case):
+    kind: str = "layer"  # Or "RMS", "group" (32 groups) or "instance".
+    model: str = ""
+    silu: bool = False
+
+    def __str__(self):
+        words = [self.model, "x".join(map(str, self.stored_shape)), "" if self.channels_last else "channels first"]
+        return " ".join(filter(None, [*words, "bf16" * (self.dtype == "bfloat16"), "SiLU" * self.silu]))
+
+    def inputs(self):
+        return [
+            self.noise(0),
+            *(1 + self.noise(seed, self.shape[1]) / 4 for seed in ((2,) if self.kind == "RMS" else (2, 3))),
+        ]
+
+    @property
+    def is_decoding(self):
+        return self.model.endswith("decoding")
+
+
+def norm_cases(batch=1):
+    """Real models' layers, with their batches multiplied by `batch`."""
+    for dtype in DTYPES:
+        for kind, model, (n, *rest) in [
+            ("layer", "GPT-2", (4, 768, 1024)),
+            ("layer", "ViT", (16, 1024, 197)),
+            ("layer", "wav2vec2", (8, 512, 499)),
+            ("RMS", "Llama", (2, 4096, 512)),
+        ]:
+            yield Norm((batch * n, *rest), True, dtype, kind, model)
+        for last, (kind, model, (n, *rest), silu) in itertools.product(
+            LAYOUTS,
+            [
+                ("group", "U-Net", (2, 320, 64, 64), False),
+                ("group", "U-Net", (8, 1280, 16, 16), True),
+                ("instance", "wav2vec2", (2, 512, 3199), False),
+                ("instance", "style transfer", (4, 128, 64, 64), False),
+            ],
+        ):
+            yield Norm((batch * n, *rest), last, dtype, kind, model, silu)
+        yield Norm((8, 768, 1), True, dtype, "layer", "GPT-2 decoding")
+        yield Norm((1, 4096, 1), True, dtype, "RMS", "Llama decoding")
+
+
 def odd_shapes(seed):
     rng = np.random.default_rng(seed)
     for channels_last in LAYOUTS * 2:
@@ -113,3 +159,6 @@ def gpu_cases():
     for last in LAYOUTS:
         yield BatchNorm((128, 256, 56, 56), last, "bfloat16", "residual")
     yield from (Lrn((1, *ALEXNET[1]), True), BatchNorm((8, 512, 7, 7), True))
+    # Radius 2 recomputes its taps, and radius 3 writes a temporary.
+    yield from (Lrn((512, *ALEXNET[0]), True, dtype, radius=3) for dtype in DTYPES)
+    yield from (case for case in norm_cases(batch=32) if case.model.split()[0] in ("GPT-2", "Llama", "U-Net", "style"))

@@ -1,6 +1,5 @@
 """The contestants that run on JAX: jaxnorm, plain JAX, Flax, and a copy of x."""
 
-import re
 from functools import partial
 
 import flax.linen as nn
@@ -9,7 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 import jaxnorm
-from benchmarks.cases import EPSILON, Lrn
+from benchmarks import hlo
+from benchmarks.cases import EPSILON, BatchNorm, Lrn, Norm
 from benchmarks.timing import Contestant
 
 
@@ -38,28 +38,55 @@ def flax_batch_norm(case, x, scale, offset, mean, variance, mask, layer=nn.Batch
     return y if mask is None else jnp.where(mask, y, 0)
 
 
+def our_norm(case, x, scale, offset=None):
+    functions = {"layer": jaxnorm.layer_norm, "RMS": jaxnorm.rms_norm, "instance": jaxnorm.instance_norm}
+    function = functions.get(case.kind, partial(jaxnorm.group_norm, num_groups=32))
+    return function(x, scale=scale, offset=offset, epsilon=EPSILON, axis=case.axis)
+
+
+def flax_norm(case, x, scale, offset=None, layers=nn):
+    variables, options = {"params": {"scale": scale, "bias": offset}}, {"epsilon": EPSILON, "dtype": x.dtype}
+    if case.kind == "group":  # It takes only channels last.
+        y = layers.GroupNorm(32, **options).apply(variables, jnp.moveaxis(x, case.axis, -1))
+        return jnp.moveaxis(y, -1, case.axis)
+    layer = {"layer": layers.LayerNorm, "RMS": layers.RMSNorm, "instance": layers.InstanceNorm}[case.kind]
+    return layer(feature_axes=case.axis, **options).apply(variables, x)
+
+
+FUNCTIONS = {
+    Lrn: {"jaxnorm": our_lrn, "plain JAX": plain_lrn},
+    BatchNorm: {"jaxnorm": our_batch_norm, "Flax": flax_batch_norm},
+    Norm: {"jaxnorm": our_norm, "Flax": flax_norm},
+}
+
+
+def layer_of(case, function, fixed, x, *rest):
+    """The case's whole layer, around a `function` with the signature of those above."""
+    if isinstance(case, Lrn):
+        return function(x, case.radius, case.bias, case.alpha, case.beta, case.window_axes)
+    if isinstance(case, Norm):
+        y = function(case, x, *rest)
+        return jax.nn.silu(y) if case.silu else y
+    y = function(case, x, *rest[:2], *fixed)
+    y = y + rest[2] if case.kind == "residual" else y
+    return jax.nn.relu(y) if case.kind in ("relu", "residual") else y
+
+
 def compiled(function, *arguments):
     program = jax.jit(function).lower(*arguments).compile()
-    entry = program.as_text().split("ENTRY")[-1]
     return Contestant(
         lambda: jax.block_until_ready(program(*arguments)),
         temporary_bytes=program.memory_analysis().temp_size_in_bytes,
-        kernels=len(re.findall(r" (?:fusion|custom-call|reduce-window|reduce|copy)\(", entry)),
+        kernels=len(hlo.kernels(program.as_text())),
     )
 
 
 def contestant(case, function, backward):
-    """`function` is an LRN or a batch norm with the signature of those above."""
     inputs = [jnp.asarray(a, case.dtype if a.ndim > 1 else None) for a in case.inputs()]
-    is_lrn = isinstance(case, Lrn)
-    fixed = () if is_lrn else jax.device_put((*case.statistics(), case.mask() if case.kind == "masked" else None))
-
-    def layer(fixed, x, *rest):
-        if is_lrn:
-            return function(x, case.radius, case.bias, case.alpha, case.beta, case.window_axes)
-        y = function(case, x, *rest[:2], *fixed)
-        y = y + rest[2] if case.kind == "residual" else y
-        return jax.nn.relu(y) if case.kind in ("relu", "residual") else y
+    fixed = jax.device_put(
+        (*case.statistics(), case.mask() if case.kind == "masked" else None) if isinstance(case, BatchNorm) else ()
+    )
+    layer = partial(layer_of, case, function)
 
     def both_ways(dy, fixed, *inputs):
         y, pullback = jax.vjp(partial(layer, fixed), *inputs)
@@ -71,11 +98,7 @@ def contestant(case, function, backward):
 
 
 def contestants(case, backward):
-    if isinstance(case, Lrn):
-        functions = {"jaxnorm": our_lrn, "plain JAX": plain_lrn}
-    else:
-        functions = {"jaxnorm": our_batch_norm, "Flax": flax_batch_norm}
-    return {name: contestant(case, function, backward) for name, function in functions.items()}
+    return {name: contestant(case, function, backward) for name, function in FUNCTIONS[type(case)].items()}
 
 
 def copy(case):

@@ -2,14 +2,14 @@
 
 import tensorflow as tf
 
-from benchmarks.cases import EPSILON, Lrn
+from benchmarks.cases import EPSILON, Lrn, Norm
 from benchmarks.timing import Contestant
 
 
 def contestants(case, backward):
     is_lrn = isinstance(case, Lrn)
     has_kernel = not case.within_channel if is_lrn else case.kind != "masked" and len(case.shape) == 4
-    if not has_kernel or not case.channels_last or case.dtype != "float32":
+    if isinstance(case, Norm) or not has_kernel or not case.channels_last or case.dtype != "float32":
         return {}
 
     def layer(x, *rest):

@@ -4,7 +4,7 @@ import jax
 import torch
 import torch.nn.functional as F
 
-from benchmarks.cases import EPSILON, Lrn
+from benchmarks.cases import EPSILON, Lrn, Norm
 from benchmarks.timing import Contestant
 
 DEVICE = "cuda" if jax.default_backend() == "gpu" else "cpu"
@@ -19,8 +19,21 @@ def layer_of(case):
         squares = F.avg_pool2d(x * x, size, 1, case.radius, divisor_override=1)
         return x * (case.bias + case.alpha * squares) ** -case.beta
 
-    if isinstance(case, Lrn):
-        return lrn
+    def norm(x, scale, offset=None):
+        # These kernels want their parameters in the dtype of x.
+        scale, offset = (None if p is None else p.to(x.dtype) for p in (scale, offset))
+        if case.kind == "group":
+            y = F.group_norm(x, 32, scale, offset, EPSILON)
+        elif case.kind == "instance":
+            y = F.instance_norm(x, weight=scale, bias=offset, eps=EPSILON)
+        elif case.kind == "layer":
+            y = F.layer_norm(x.movedim(1, -1), scale.shape, scale, offset, EPSILON).movedim(-1, 1)
+        else:
+            y = F.rms_norm(x.movedim(1, -1), scale.shape, scale, EPSILON).movedim(-1, 1)
+        return F.silu(y) if case.silu else y
+
+    if isinstance(case, Lrn | Norm):
+        return lrn if isinstance(case, Lrn) else norm
     training = case.kind != "inference"
     statistics = [None if training else torch.tensor(array, device=DEVICE) for array in case.statistics()]
 

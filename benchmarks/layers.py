@@ -1,4 +1,4 @@
-"""Time single layers against the peers, and hold the results against the targets."""
+"""Time single layers against the peers, and sum the results up."""
 
 import dataclasses
 import importlib
@@ -9,11 +9,12 @@ import jax
 import numpy as np
 
 from benchmarks import in_jax
-from benchmarks.cases import Case, Lrn
+from benchmarks.cases import Case, Lrn, Norm
 from benchmarks.report import table
 from benchmarks.timing import check_agreement, race
 
 PEERS = ["plain JAX", "Flax", "PyTorch", "torch.compile", "TensorFlow", "onnxruntime"]
+LARGE = 5e7  # Values, for a GPU.
 
 
 @dataclasses.dataclass
@@ -37,6 +38,8 @@ class Result:
     def group(self):
         if isinstance(self.case, Lrn):
             name = "LRN"
+        elif isinstance(self.case, Norm):
+            name = f"{self.case.kind[0].upper()}{self.case.kind[1:]} norm"
         else:
             name = "Inference batch norm" if self.case.kind == "inference" else "Training batch norm"
         return f"{name}, {'forward and backward' if self.backward else 'forward'}"
@@ -80,41 +83,35 @@ def case_tables(results):
 
 
 def summary(results):
-    groups = by_group(results)
-    lrn, lrn_forward = (groups.get(f"LRN, {way}", []) for way in ("forward and backward", "forward"))
-    training = groups.get("Training batch norm, forward and backward", [])
-    alone = [r for r in training if r.case.kind == "alone"]
-    torch = ("PyTorch", "torch.compile")
-    rows = [
-        ("LRN, forward and backward: times the fastest peer", [r.lead() for r in lrn], "5, and no case under 2"),
-        ("LRN, forward: times the fastest peer", [r.lead() for r in lrn_forward], "3"),
-        ("Training batch norm, both ways: times Flax", [r.lead("Flax") for r in training], "1.6, and no case under 1"),
-        ("The same, bfloat16 cases", [r.lead("Flax") for r in training if r.case.dtype == "bfloat16"], "2"),
-        ("The same, masked cases", [r.lead("Flax") for r in training if r.case.kind == "masked"], "2"),
-        ("The same, all cases: times the faster PyTorch", [r.lead(*torch) for r in training], "1"),
-        ("Inference batch norm: copies", [r.copies for r in groups.get("Inference batch norm, forward", [])], "1.2"),
-        ("Temporaries of LRN, both ways", [max(r.temporaries, 0.01) for r in lrn], "at most 1"),
-        ("Temporaries of batch norm alone, both ways", [max(r.temporaries, 0.01) for r in alone], "under 1"),
-    ]
-    return _summary_table(rows)
+    rows = []
+    for group, members in by_group(results).items():
+        # Decoding a token measures the call, not the kernel.
+        members = [r for r in members if not getattr(r.case, "is_decoding", False)]
+        peers = [("plain JAX", "Flax"), ("PyTorch",), ()]
+        rows.append([group, *(_spread([r.lead(*names) for r in members]) for names in peers)])
+    header = ["Times as fast: geometric mean (least)", "Flax, or plain JAX", "Eager PyTorch", "The fastest peer"]
+    return "## Summary\n\n" + table(header, sorted(rows, key=lambda row: "backward" not in row[0]))
 
 
 def gpu_summary(results):
-    large = [r for r in results if r.backward and np.prod(r.case.shape) > 5e7]
-    lrn = [r for r in large if isinstance(r.case, Lrn)]
-    alone, residual = ([r for r in large if getattr(r.case, "kind", None) == kind] for kind in ("alone", "residual"))
-    rows = [
-        ("LRN: share of a copy's bandwidth, at 5 passes", [2.5 / r.copies for r in lrn], "0.8"),
-        ("LRN: times plain JAX and eager PyTorch", [r.lead("plain JAX", "PyTorch") for r in lrn], "2"),
-        ("LRN: times torch.compile", [r.lead("torch.compile") for r in lrn], "1"),
-        ("Batch norm: share of a copy's bandwidth, at 8 passes", [4 / r.copies for r in alone], "0.85"),
-        ("Batch norm: times the fastest peer", [r.lead() for r in alone], "1"),
-        ("With a residual add and ReLU: times eager PyTorch", [r.lead("PyTorch") for r in residual], "1.5"),
+    rows = []
+    for group, members in by_group([r for r in results if not getattr(r.case, "is_decoding", False)]).items():
+        large = [r for r in members if np.prod(r.case.shape) > LARGE and getattr(r.case, "kind", "") != "residual"]
+        passes = 5 if group.startswith(("LRN", "Layer", "RMS")) else 8
+        peers = [("plain JAX", "Flax"), ("PyTorch",), ("torch.compile",)]
+        shares = _spread([passes / 2 / r.copies for r in large])
+        rows.append([group, passes, shares, *(_spread([r.lead(*names) for r in large]) for names in peers)])
+    header = [
+        "Large inputs",
+        "Passes",
+        "Share of a copy's bandwidth",
+        "Flax, or plain JAX",
+        "Eager PyTorch",
+        "torch.compile",
     ]
-    return _summary_table(rows)
+    return "## Summary\n\n" + table(header, rows)
 
 
-def _summary_table(rows):
-    rows = [(name, [value for value in values if value is not None], target) for name, values, target in rows]
-    cells = [[name, geometric_mean(v), min(v), max(v), target] for name, v, target in rows if v]
-    return "## Summary\n\n" + table(["Measure", "Geometric mean", "Least", "Most", "Target"], cells)
+def _spread(values):
+    values = [value for value in values if value is not None]
+    return f"{geometric_mean(values):.2f} ({min(values):.2f})" if values else None

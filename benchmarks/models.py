@@ -16,57 +16,65 @@ from jaxnorm.layers import linen
 
 class AlexNet(nn.Module):
     lrn: Callable
+    dtype: object = None
 
     @nn.compact
     def __call__(self, x):
         pool = partial(nn.max_pool, window_shape=(3, 3), strides=(2, 2))
-        for conv in (nn.Conv(96, (11, 11), 4, "VALID"), nn.Conv(256, (5, 5))):
+        Conv, Dense = partial(nn.Conv, dtype=self.dtype), partial(nn.Dense, dtype=self.dtype)
+        for conv in (Conv(96, (11, 11), 4, "VALID"), Conv(256, (5, 5))):
             x = pool(self.lrn(nn.relu(conv(x)), 2, 1.0, 1e-4 / 5, 0.75, (3,)))
         for features in (384, 384, 256):
-            x = nn.relu(nn.Conv(features, (3, 3))(x))
+            x = nn.relu(Conv(features, (3, 3))(x))
         x = pool(x).reshape(len(x), -1)
         for _ in range(2):
-            x = nn.relu(nn.Dense(4096)(x))
-        return nn.Dense(1000)(x)
+            x = nn.relu(Dense(4096)(x))
+        return Dense(1000)(x)
 
 
-class ResNet18(nn.Module):
+class ResNet(nn.Module):
     batch_norm: Callable
+    depth: int = 18  # Or 50.
+    dtype: object = None
 
     @nn.compact
     def __call__(self, x):
-        def conv_norm(x, features, size, stride):
-            x = nn.Conv(features, (size, size), stride, use_bias=False)(x)
-            return self.batch_norm(use_running_average=False)(x)
+        def conv_norm(x, features, size, stride=1):
+            x = nn.Conv(features, (size, size), stride, use_bias=False, dtype=self.dtype)(x)
+            return self.batch_norm(use_running_average=False, dtype=self.dtype)(x)
 
         x = nn.max_pool(nn.relu(conv_norm(x, 64, 7, 2)), (3, 3), (2, 2), "SAME")
-        for features in (64, 64, 128, 128, 256, 256, 512, 512):
-            stride = 1 if features == x.shape[-1] else 2
-            y = conv_norm(nn.relu(conv_norm(x, features, 3, stride)), features, 3, 1)
-            x = nn.relu(y + (x if stride == 1 else conv_norm(x, features, 1, stride)))
-        return nn.Dense(1000)(x.mean((1, 2)))
+        for stage, blocks in enumerate((2, 2, 2, 2) if self.depth == 18 else (3, 4, 6, 3)):
+            for block in range(blocks):
+                features, stride = 64 * 2**stage, 2 if stage and not block else 1
+                if self.depth == 18:
+                    y = conv_norm(nn.relu(conv_norm(x, features, 3, stride)), features, 3)
+                else:
+                    y = nn.relu(conv_norm(nn.relu(conv_norm(x, features, 1)), features, 3, stride))
+                    y = conv_norm(y, 4 * features, 1)
+                x = nn.relu(y + (x if x.shape == y.shape else conv_norm(x, y.shape[-1], 1, stride)))
+        return nn.Dense(1000, dtype=self.dtype)(x.mean((1, 2)))
+
+
+def step(model, variables, images):
+    def loss(params):
+        logits, state = model.apply({**variables, "params": params}, images, mutable="batch_stats")
+        return -jnp.trace(nn.log_softmax(logits)) / len(images), state
+
+    (value, state), gradients = jax.value_and_grad(loss, has_aux=True)(variables["params"])
+    params = jax.tree.map(lambda p, g: p - 0.01 * g, variables["params"], gradients)
+    return [value, *jax.tree.leaves((params, state))]
 
 
 def training_step(model, images):
-    def step(variables, images):
-        def loss(params):
-            logits, state = model.apply({**variables, "params": params}, images, mutable="batch_stats")
-            return -jnp.trace(nn.log_softmax(logits)) / len(images), state
-
-        (value, state), gradients = jax.value_and_grad(loss, has_aux=True)(variables["params"])
-        return [
-            value,
-            *jax.tree.leaves((jax.tree.map(lambda p, g: p - 0.01 * g, variables["params"], gradients), state)),
-        ]
-
-    return compiled(step, jax.jit(model.init)(jax.random.key(0), images), images)
+    return compiled(partial(step, model), jax.jit(model.init)(jax.random.key(0), images), images)
 
 
 def run():
     rows = []
     for name, size, peer, ours, theirs in [
         ("AlexNet", 227, "plain JAX", AlexNet(our_lrn), AlexNet(plain_lrn)),
-        ("ResNet-18", 224, "Flax", ResNet18(linen.BatchNorm), ResNet18(nn.BatchNorm)),
+        ("ResNet-18", 224, "Flax", ResNet(linen.BatchNorm), ResNet(nn.BatchNorm)),
     ]:
         images = jnp.asarray(np.random.default_rng(0).standard_normal((16, size, size, 3), np.float32))
         contestants = {"jaxnorm": training_step(ours, images), peer: training_step(theirs, images)}

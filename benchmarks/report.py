@@ -24,21 +24,33 @@ def machine(packages):
         info = Path("/proc/cpuinfo")
         named = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
         hardware = f"{os.cpu_count()} cores of {named[1] if named else platform.processor()}"
+        flags = info.read_text().split() if info.exists() else []
+        widths = {
+            "avx512f": "512-bit vectors (AVX-512)",
+            "avx2": "256-bit vectors (AVX2)",
+            "asimd": "128-bit vectors (NEON)",
+        }
+        hardware += next((f" with {width}" for flag, width in widths.items() if flag in flags), "")
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    return f"{hardware}, with Python {platform.python_version()}, {versions}"
+    return f"{hardware}, Python {platform.python_version()}, {versions}"
 
 
 def chart(groups, path):
-    """One bar for each case: jaxnorm's lead over the fastest peer."""
+    """One dot for each case: jaxnorm's lead over the peer that runs on JAX, and over the fastest of all."""
     import matplotlib.pyplot as plt
 
-    figure, axes = plt.subplots(1, len(groups), figsize=(6.5 * len(groups), 9), squeeze=False, layout="constrained")
-    for axis, (title, results) in zip(axes[0], groups.items(), strict=True):
-        leads = [result.lead() for result in results]
-        bars = axis.barh([str(r.case) for r in results], leads, color=["C0" if lead >= 1 else "C3" for lead in leads])
-        axis.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
-        axis.axvline(1, color="black", linewidth=0.8)
-        axis.set(title=title, xlabel="Times as fast as the fastest peer", ymargin=0.01)
-        axis.tick_params(axis="y", labelsize=8)
-        axis.invert_yaxis()
-    figure.savefig(path, dpi=90)
+    figure, axis = plt.subplots(figsize=(9, 4), layout="constrained")
+    for shift, label, peers in [
+        (-0.15, "Flax, or plain JAX for LRN", ("plain JAX", "Flax")),
+        (0.15, "the fastest peer", ()),
+    ]:
+        dots = [(result.lead(*peers), row + shift) for row, results in enumerate(groups.values()) for result in results]
+        axis.scatter(*zip(*dots, strict=True), s=18, alpha=0.6, label=f"against {label}")
+    axis.axvline(1, color="black", linewidth=0.8)
+    axis.set(xscale="log", xlabel="Times as fast, forward and backward. Each dot is one case.")
+    axis.set_xticks([0.5, 1, 2, 4, 8, 16], labels=["0.5", "1", "2", "4", "8", "16"])
+    axis.set_yticks(range(len(groups)), labels=[group.split(",")[0] for group in groups])
+    axis.minorticks_off()
+    axis.invert_yaxis()
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
+    figure.savefig(path, dpi=100)

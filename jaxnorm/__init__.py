@@ -1,7 +1,9 @@
-"""Local response normalization and batch normalization for JAX."""
+"""Local response, batch, layer, RMS, group and instance normalization for JAX."""
 
 from jaxnorm._batch_norm import BatchNormGrads, batch_norm, batch_norm_grad
 from jaxnorm._fold import fold_batch_norm
+from jaxnorm._group_norm import group_norm, instance_norm
+from jaxnorm._layer_norm import layer_norm, rms_norm
 from jaxnorm._lrn import lrn, lrn_grad
 from jaxnorm._merging import Stream, init_stream, merge_moments, update_stream
 from jaxnorm._moments import Moments, batch_moments
@@ -22,11 +24,15 @@ __all__ = [
     "batch_norm_train",
     "batch_renorm",
     "fold_batch_norm",
+    "group_norm",
     "init_running",
     "init_stream",
+    "instance_norm",
+    "layer_norm",
     "lrn",
     "lrn_grad",
     "merge_moments",
+    "rms_norm",
     "update_running",
     "update_stream",
 ]

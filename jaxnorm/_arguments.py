@@ -117,7 +117,7 @@ def _as_names(value: Any, _: str) -> Any:
 as_fraction = _between(0, 1)
 
 # What callers pass. Each type carries its converter, so a function's signature declares them all.
-_STATIC = "static"
+STATIC = "static"
 _Real: TypeAlias = jax.Array | np.ndarray | np.number | float
 Input: TypeAlias = Annotated[_Real | Sequence[Any], as_numbers]
 Mask: TypeAlias = Annotated[jax.Array | np.ndarray | Sequence[Any], as_array]
@@ -126,17 +126,18 @@ Exponent: TypeAlias = Annotated[_Real, _as_exponent]
 Fraction: TypeAlias = Annotated[_Real, as_fraction]
 NonNegative: TypeAlias = Annotated[_Real, _between(0, math.inf)]
 AtLeastOne: TypeAlias = Annotated[_Real, _between(1, math.inf)]
-Flag: TypeAlias = Annotated[bool, _as_flag, _STATIC]
-Axis: TypeAlias = Annotated[int | Sequence[int], as_integers, _STATIC]
-Radius: TypeAlias = Annotated[int | Sequence[int] | Sequence[Sequence[int]], as_integers, _STATIC]
-AxisName: TypeAlias = Annotated[Hashable | Sequence[Hashable], _as_names, _STATIC]
-Groups: TypeAlias = Annotated[Sequence[Sequence[int]], as_integers, _STATIC]
+Flag: TypeAlias = Annotated[bool, _as_flag, STATIC]
+Axis: TypeAlias = Annotated[int | Sequence[int], as_integers, STATIC]
+Count: TypeAlias = Annotated[int, as_integers, STATIC]
+Radius: TypeAlias = Annotated[int | Sequence[int] | Sequence[Sequence[int]], as_integers, STATIC]
+AxisName: TypeAlias = Annotated[Hashable | Sequence[Hashable], _as_names, STATIC]
+Groups: TypeAlias = Annotated[Sequence[Sequence[int]], as_integers, STATIC]
 
 
 def _declared(hint: Any) -> tuple[Converter, bool]:
     """The converter that a parameter's type declares, and whether the parameter is static."""
     if typing.get_origin(hint) is Annotated:
-        return hint.__metadata__[0], _STATIC in hint.__metadata__
+        return hint.__metadata__[0], STATIC in hint.__metadata__
     if typing.get_args(hint):  # An optional one.
         convert, is_static = _declared(typing.get_args(hint)[0])
         return (lambda value, name: None if value is None else convert(value, name)), is_static

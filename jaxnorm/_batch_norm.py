@@ -136,6 +136,6 @@ def _normalized(
         x,
         _checks.parameter(mean, "mean", x, channels),
         _checks.parameter(variance, "variance", x, channels),
-        *_checks.affine(scale, offset, epsilon, x, channels),
+        _checks.affine(scale, offset, epsilon, x, channels),
         _checks.mask(mask, x),
     )

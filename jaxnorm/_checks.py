@@ -1,5 +1,6 @@
 """Checks of shapes and dtypes, made while tracing. Each returns its argument in canonical form."""
 
+import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,7 +10,7 @@ from jax.typing import DTypeLike
 
 from jaxnorm._arguments import Axis, AxisName, Input, Radius, as_integers
 from jaxnorm._arrays import wide_dtype
-from jaxnorm._types import Affine, Axes, Names, Pool, Shape, Window
+from jaxnorm._types import Affine, Axes, Pool, Shape, Window
 
 # Along a symbolic axis a window cannot be cut to the axis's length, so its cost grows with its radius.
 _SYMBOLIC_REACH = 1024
@@ -77,7 +78,7 @@ def window(depth_radius: Radius, axis: Axis, x: Array) -> Window:
                 f"depth_radius must be at most {_SYMBOLIC_REACH} along an axis of symbolic length {x.shape[a]}, "
                 f"got {depth_radius}. Export that axis with a fixed length."
             )
-    return tuple((a, *(cut(side, x.shape[a]) for side in pair)) for a, pair in zip(spanned, pairs, strict=True))
+    return tuple((a, cut(p[0], x.shape[a]), cut(p[1], x.shape[a])) for a, p in zip(spanned, pairs, strict=True))
 
 
 def new_state(shape: Axis, dtype: DTypeLike | None) -> tuple[Shape, np.dtype]:
@@ -95,7 +96,7 @@ def channel_shape(x: Array, channels: Axes, *, keepdims: bool = False) -> tuple[
     return tuple(size if a in channels else 1 for a, size in enumerate(x.shape) if keepdims or a in channels)
 
 
-def _broadcasts(array: Array, x: Array) -> bool:
+def broadcasts(array: Array, x: Array) -> bool:
     return array.ndim == x.ndim and all(n == 1 or n == m for n, m in zip(array.shape, x.shape, strict=True))
 
 
@@ -106,7 +107,7 @@ def parameter(value: Input, name: str, x: Array, channels: Axes) -> Array:
         return jnp.expand_dims(array, range(x.ndim))
     if array.shape == channel_shape(x, channels):
         return jnp.expand_dims(array, [a for a in range(x.ndim) if a not in channels])
-    if _broadcasts(array, x):
+    if broadcasts(array, x):
         return array
     raise ValueError(
         f"{name} has shape {array.shape}, which does not fit an array of shape {x.shape} with channel axes "
@@ -123,28 +124,63 @@ def affine(scale: Input | None, offset: Input | None, epsilon: Input, x: Array, 
     )
 
 
+def pool(reduced: Axes, axis_name: AxisName, groups: Any = None) -> Pool:
+    names = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+    if groups is not None:
+        if not names:
+            raise ValueError("axis_index_groups splits a named axis, but axis_name is None. Pass axis_name too.")
+        size = lax.axis_size(names)
+        is_nested = isinstance(groups, tuple) and all(isinstance(group, tuple) for group in groups)
+        if not is_nested or sorted(index for group in groups for index in group) != list(range(size)):
+            raise ValueError(f"axis_index_groups must be lists that hold each of 0 to {size - 1} once, got {groups}.")
+    return Pool(reduced, names, groups)
+
+
 def batch_pool(x: Array, channels: Axes, axis_name: AxisName, groups: Any) -> Pool:
     """The values that share batch statistics: all of one channel."""
-    pool = Pool(tuple(a for a in range(x.ndim) if a not in channels), _names(axis_name), groups)
-    if not pool.axes and not pool.names:
+    if len(channels) == x.ndim and axis_name is None:
         raise ValueError(
             f"x has shape {x.shape} and only channel axes, so there is no batch to take statistics over. "
             "Under jax.vmap, name the mapped axis and pass it as axis_name. For one channel, pass axis=()."
         )
-    if groups is not None:
-        if not pool.names:
-            raise ValueError("axis_index_groups splits a named axis, but axis_name is None. Pass axis_name too.")
-        size = lax.axis_size(pool.names)
-        is_nested = isinstance(groups, tuple) and all(isinstance(group, tuple) for group in groups)
-        if not is_nested or sorted(index for group in groups for index in group) != list(range(size)):
-            raise ValueError(f"axis_index_groups must be lists that hold each of 0 to {size - 1} once, got {groups}.")
-    return pool
+    return pool(tuple(a for a in range(x.ndim) if a not in channels), axis_name, groups)
 
 
-def _names(axis_name: AxisName) -> Names:
-    if axis_name is None:
-        return ()
-    return tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
+def row_pool(x: Array, channels: Axes, axis_name: AxisName, *, centred: bool) -> Pool:
+    """The values that share the statistics of layer or RMS norm: all channels at one position."""
+    if not channels and axis_name is None:
+        raise ValueError("axis=() leaves no axis to take statistics over. Name the channel axes.")
+    return dataclasses.replace(pool(tuple(sorted(channels)), axis_name), centred=centred)
+
+
+def example_pool(x: Array, channels: Axes, batch_axis: Axis, axis_name: AxisName, num_groups: Any = None) -> Pool:
+    """The values that share the statistics of group or instance norm: one example's group, or its channel."""
+    batch = axes(batch_axis, x, "batch_axis")
+    if set(batch) & set(channels):
+        raise ValueError(
+            f"batch_axis={batch_axis} is also a channel axis of an array of shape {x.shape}. "
+            "Name the axis that holds the examples, or pass batch_axis=() for a single example."
+        )
+    groups = None if num_groups is None else channel_groups(num_groups, x, channels)
+    reduced = tuple(a for a in range(x.ndim) if a not in (*batch, *channels))
+    if not reduced and axis_name is None and groups is None:
+        raise ValueError(
+            f"x has shape {x.shape} and only batch and channel axes, so each value would be normalized alone, to 0. "
+            "For a single example, pass batch_axis=()."
+        )
+    return dataclasses.replace(pool(reduced, axis_name), channel_groups=groups)
+
+
+def channel_groups(num_groups: Any, x: Array, channels: Axes) -> tuple[int, int] | None:
+    if len(channels) != 1:
+        raise ValueError(f"Groups are made along one channel axis, got axis={channels}. Reshape those axes into one.")
+    size = x.shape[channels[0]]
+    if not isinstance(num_groups, int) or num_groups < 1 or size % num_groups != 0:
+        raise ValueError(
+            f"num_groups must be a positive integer that divides the {size} channels on axis {channels[0]} of an "
+            f"array of shape {x.shape}, got {num_groups}. If the channels lie on another axis, name that axis."
+        )
+    return None if num_groups == size else (channels[0], num_groups)
 
 
 def mask(value: Input | None, x: Array) -> Array | None:
@@ -153,7 +189,7 @@ def mask(value: Input | None, x: Array) -> Array | None:
     array = jnp.asarray(value)
     if array.dtype != bool:
         raise TypeError(f"mask must be boolean, True where x is valid, got {array.dtype}. Pass mask != 0.")
-    if _broadcasts(array, x):
+    if broadcasts(array, x):
         return array
     fix = "Each axis must have size 1 or the size that it has in x."
     if array.ndim < x.ndim:

@@ -8,6 +8,7 @@ from jax import Array
 from jaxnorm import _checks
 from jaxnorm._arguments import Axis, Input, NonNegative, jitted
 from jaxnorm._rules.normalize import normalize
+from jaxnorm._types import Affine
 
 
 @jitted
@@ -32,14 +33,14 @@ def fold_batch_norm(
 
     Args:
         kernel: The weights of a dense or convolutional layer, of any shape.
-        bias: That layer's bias, or `None` if it has none.
+        bias: That layer's bias, or `None` if it has none. Equinox's `(out, 1, 1)` is taken as it is.
         out_axis: The axis of `kernel` that holds the output channels, or a tuple of them: -1 for
             Flax, 0 for PyTorch's `Linear` and `Conv`, 1 for its `ConvTranspose`. It has no default,
             since a square kernel would hide a wrong one.
 
     Returns:
         The new kernel, with the shape and dtype of the old one, and the new bias, with the shape of
-        the output channels and the dtype of the old bias, or else of the kernel.
+        the output channels (or Equinox's) and the dtype of the old bias, or else of the kernel.
 
     Examples:
         >>> kernel, bias = jaxnorm.fold_batch_norm(
@@ -52,6 +53,9 @@ def fold_batch_norm(
     kernel = _checks.real(kernel, "kernel")
     channels = _checks.axes(out_axis, kernel, "out_axis")
     bias = jnp.zeros((), kernel.dtype) if bias is None else _checks.real(bias, "bias")
+    shape = _checks.channel_shape(kernel, channels)
+    is_padded = len(shape) < bias.ndim < kernel.ndim and bias.shape == shape + (1,) * (bias.ndim - len(shape))
+    bias, shape = (bias.reshape(shape), bias.shape) if is_padded else (bias, shape)
 
     def per_channel(value: Input, name: str) -> Array:
         array = _checks.parameter(value, name, kernel, channels)
@@ -63,6 +67,6 @@ def fold_batch_norm(
     scale, offset = per_channel(scale, "scale"), per_channel(offset, "offset")
     mean, variance = per_channel(mean, "mean"), per_channel(variance, "variance")
     zero = jnp.zeros_like(mean)
-    new_kernel = normalize(kernel.dtype, kernel, zero, variance, scale, zero, epsilon, None)
-    new_bias = normalize(bias.dtype, per_channel(bias, "bias"), mean, variance, scale, offset, epsilon, None)
-    return new_kernel, new_bias.reshape(_checks.channel_shape(kernel, channels))
+    new_kernel = normalize(kernel.dtype, kernel, zero, variance, Affine(scale, zero, epsilon), None)
+    new_bias = normalize(bias.dtype, per_channel(bias, "bias"), mean, variance, Affine(scale, offset, epsilon), None)
+    return new_kernel, new_bias.reshape(shape)

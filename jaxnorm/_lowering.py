@@ -33,7 +33,7 @@ Spelling = Callable[..., Sequence[Array]]
 
 
 def for_each_platform(function: F) -> F:
-    """Trace `function(static, *arrays)` with `static.on_cpu` true and false. Unlike `per_target`, it has derivatives."""
+    """Trace `function(static, *arrays)` with `static.on_cpu` true and false. Unlike `per_target`, this has a JVP."""
 
     def on(is_cpu: bool, static: Any) -> Callable[..., Any]:
         return functools.partial(function, dataclasses.replace(static, on_cpu=is_cpu))

@@ -16,7 +16,13 @@ _forward = saving_only_arguments(portable_unless_differentiated(rule.forward))
 
 @jitted
 def lrn(
-    x: Input, *, depth_radius: Radius = 5, bias: Scalar = 1.0, alpha: Scalar = 1.0, beta: Exponent = 0.5, axis: Axis = -1
+    x: Input,
+    *,
+    depth_radius: Radius = 5,
+    bias: Scalar = 1.0,
+    alpha: Scalar = 1.0,
+    beta: Exponent = 0.5,
+    axis: Axis = -1,
 ) -> Array:
     """Divide each value by a power of the sum of squares around it.
 
@@ -81,8 +87,8 @@ def lrn_grad(
     x = _checks.real(x, "x")
     upstream = _checks.shaped_like(dy, "dy", x, "x").astype(wide_dtype(x))
     static, arrays = _prepare(x, depth_radius, bias, alpha, beta, axis)
-    *arrays, upstream = _sharding.align(*arrays, upstream)
-    return _sharding.like(rule.backward(static, upstream, *arrays)[0], x)
+    *aligned, upstream = _sharding.align(*arrays, upstream)
+    return _sharding.like(rule.backward(static, upstream, *aligned)[0], x)
 
 
 def _prepare(

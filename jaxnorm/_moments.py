@@ -11,8 +11,8 @@ from jaxnorm import _checks
 from jaxnorm._arguments import Axis, AxisName, Groups, Input, Mask, jitted, record
 from jaxnorm._arrays import widen
 from jaxnorm._rules.standardize import standardize
-from jaxnorm._rules.statistics import Statistics, measure
-from jaxnorm._types import Pool
+from jaxnorm._rules.statistics import measure
+from jaxnorm._types import Pool, Statistics
 
 
 @record

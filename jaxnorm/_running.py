@@ -86,7 +86,11 @@ def updated(running: RunningStats, moments: Moments, decay: Fraction, unbiased: 
         variance *= count / jnp.where(count > 1, count - 1, 1)
 
     new_mean, new_variance = weight * old_mean + (1 - weight) * mean, weight * old_variance + (1 - weight) * variance
-    usable = (count > 0) & jnp.isfinite(new_mean) & jnp.isfinite(new_variance)
+    usable = is_usable(Moments(new_mean, new_variance, count))
     return RunningStats(
         jnp.where(usable, new_mean, old_mean), jnp.where(usable & (count > int(unbiased)), new_variance, old_variance)
     )
+
+
+def is_usable(moments: Moments) -> Array:
+    return (moments.count > 0) & jnp.isfinite(moments.mean) & jnp.isfinite(moments.variance)

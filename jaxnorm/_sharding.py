@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxnorm._arrays import masked
-from jaxnorm._types import Axes, IndexGroups, Names
+from jaxnorm._types import Axes, IndexGroups, Names, Pool
 
 
 def sum_over(values: Sequence[Array], names: Names, groups: IndexGroups | None) -> list[Array]:
@@ -26,23 +26,17 @@ def sum_over(values: Sequence[Array], names: Names, groups: IndexGroups | None) 
     return list(jnp.unstack(_pick(_sum_in_slots(stacked, names, own, len(groups)), own)))
 
 
-def stages(names: Names, groups: IndexGroups | None) -> list[Names]:
-    """The axes of `vmap` apart from those of a mesh, so that one result for each device crosses between devices."""
+def split_names(names: Names, groups: IndexGroups | None) -> tuple[Names, Names]:
+    """The axes of `vmap`, over which sums are free, and those of a mesh. Groups of both kinds count as the first."""
     on_mesh = tuple(name for name in names if name in jax.sharding.get_abstract_mesh().manual_axes)
-    split = [names] if groups else [tuple(name for name in names if name not in on_mesh), on_mesh]
-    return [stage for stage in split if stage]
+    mapped = tuple(name for name in names if name not in on_mesh)
+    return (names, ()) if mapped and groups else (mapped, on_mesh)
 
 
 def gather(values: Sequence[Array], names: Names, groups: IndexGroups | None) -> list[Array]:
-    """Every member's arrays, along a new first axis, in one collective. Those of other groups are zeros."""
-    stacked = jnp.stack(values)
-    if set(names) <= set(jax.sharding.get_abstract_mesh().manual_axes):
-        # Unlike all_gather's, the result of psum is typed as equal on all devices.
-        gathered = _sum_in_slots(stacked, names, lax.axis_index(names), lax.axis_size(names))
-    else:
-        gathered = stacked[None]
-        for name in reversed(names):
-            gathered = lax.all_gather(gathered, name, tiled=True)
+    """Every device's arrays, along a new first axis, in one all-reduce. Those of other groups are zeros."""
+    # Unlike all_gather's, the result of psum is typed as equal on all devices.
+    gathered = _sum_in_slots(jnp.stack(values), names, lax.axis_index(names), lax.axis_size(names))
     if groups is not None:
         gathered = masked(gathered, _along_first(_group_numbers(groups) == _own_group(names, groups), gathered.ndim))
     return list(jnp.unstack(gathered, axis=1))
@@ -75,6 +69,29 @@ def _group_numbers(groups: IndexGroups) -> Array:
     return jnp.asarray(numbers)
 
 
+def per_member(array: Array, names: Names) -> Array:
+    """Give each member of a named `vmap` its own copy, so that its gradient is summed last, when small."""
+    return jnp.where(lax.axis_index(names) < 0, 0, array) if names else array
+
+
+def in_groups(array: Array, pool: Pool) -> Array:
+    """A small array with its channel axis split into groups. A group may lie on several devices, so it is gathered."""
+    axis, count = pool.channel_groups or (0, 1)
+    return split(unshard(array, (axis,)), axis, count)
+
+
+def per_channel(array: Array, pool: Pool, x: Array) -> Array:
+    """Statistics that broadcast to `x`: those of a group are repeated for each of its channels."""
+    if pool.channel_groups:
+        axis, count = pool.channel_groups
+        by_group = jnp.expand_dims(array, axis + 1)
+        array = join(
+            jnp.broadcast_to(by_group, (*array.shape[: axis + 1], x.shape[axis] // count, *array.shape[axis + 1 :])),
+            axis,
+        )
+    return like(array, x)
+
+
 def align(x: Array, *others: Any) -> tuple[Any, ...]:
     """Shard `others` as `x` is, and make all vary over the same `shard_map` axes.
 
@@ -93,6 +110,17 @@ def align(x: Array, *others: Any) -> tuple[Any, ...]:
 def like(array: Array, x: Array) -> Array:
     """On an explicit mesh, shard an array that broadcasts to `x` as `x` is."""
     return _reshard(array, x, [a for a in range(array.ndim) if array.shape[a] == x.shape[a]])
+
+
+def also_like(x: Array, *parameters: Array) -> Array:
+    """On an explicit mesh, also shard `x` along the axes that parameters with its rank are sharded on."""
+    for parameter in parameters:
+        sharding, own = jax.typeof(parameter).sharding, tuple(jax.typeof(x).sharding.spec)
+        spec = tuple(name or other for name, other in zip(own, sharding.spec, strict=True))
+        names = jax.tree.leaves(spec)
+        if spec != own and len(set(names)) == len(names):
+            x = jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
+    return x
 
 
 def unshard(x: Array, axes: Axes) -> Array:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxnorm import _checks, _sharding
@@ -21,13 +21,11 @@ from jaxnorm._arguments import (
     NonNegative,
     jitted,
 )
+from jaxnorm._core import with_statistics
 from jaxnorm._moments import Moments, moments_of
 from jaxnorm._rules.normalize import normalize
-from jaxnorm._rules.standardize import standardize
-from jaxnorm._rules.statistics import Statistics, measure
 from jaxnorm._running import RunningStats, updated
-from jaxnorm._tuning.fusion import in_long_rows, in_memory
-from jaxnorm._types import Affine, Axes, Pool
+from jaxnorm._types import Affine, Axes, Pool, Statistics
 
 
 @jitted
@@ -67,7 +65,7 @@ def batch_norm_train(
     x = _checks.real(x, "x")
     channels = _checks.axes(axis, x)
     pool = _checks.batch_pool(x, channels, axis_name, axis_index_groups)
-    return _train(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
+    return train(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
 
 
 @jitted
@@ -112,19 +110,9 @@ def batch_renorm(
     """
     x = _checks.real(x, "x")
     channels = _checks.axes(axis, x)
-    running_mean, running_variance = _parameters_of(running, x, channels)
-    rmax, dmax = _checks.scalar(rmax, "rmax", x), _checks.scalar(dmax, "dmax", x)
-
-    def corrected(batch: Statistics, given: Affine) -> Affine:
-        epsilon = lax.stop_gradient(given.epsilon)
-        deviation = jnp.sqrt(running_variance + epsilon)
-        r = jnp.clip(jnp.sqrt(batch.variance + epsilon) / deviation, 1 / rmax, rmax)
-        d = jnp.clip(((batch.pivot - running_mean) + batch.mean_minus_pivot) / deviation, -dmax, dmax)
-        r, d = lax.stop_gradient((r, d))
-        return given._replace(scale=r * given.scale, offset=d * given.scale + given.offset)
-
     pool = _checks.batch_pool(x, channels, axis_name, axis_index_groups)
-    return _train(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x), corrected)
+    affine, limits = _checks.affine(scale, offset, epsilon, x, channels), Limits.of(running, rmax, dmax, x, channels)
+    return train(pool, x, affine, _checks.mask(mask, x), limits)
 
 
 @jitted
@@ -163,50 +151,48 @@ def batch_norm_step(
         >>> print(*running)
         [1.5] [2.5]
     """
-    return step(x, running, training, decay, unbiased, scale, offset, epsilon, axis, mask, axis_name, axis_index_groups)
-
-
-def step(
-    x: Input,
-    running: RunningStats,
-    training: Flag,
-    decay: Fraction,
-    unbiased: Flag,
-    scale: Input | None,
-    offset: Input | None,
-    epsilon: NonNegative,
-    axis: Axis,
-    mask: Mask | None,
-    axis_name: AxisName,
-    axis_index_groups: Groups | None,
-    keep_padding: Flag = False,
-) -> tuple[Array, RunningStats]:
-    """`batch_norm_step`. With `keep_padding`, finite padding is normalized too, as Flax's layers do it."""
     x = _checks.real(x, "x")
     channels = _checks.axes(axis, x)
-    statistics = _parameters_of(running, x, channels)
     affine, mask = _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x)
-    if training:
-        pool = _checks.batch_pool(x, channels, axis_name, axis_index_groups)
-        y, moments = _train(dataclasses.replace(pool, keep_padding=keep_padding), x, affine, mask)
-        return y, updated(running, moments, decay, unbiased)
-    if keep_padding and mask is not None:
-        mask |= jnp.isfinite(x)
-    y = normalize(x.dtype, x, *statistics, *affine, mask)
-    return y, RunningStats(*(_checks.real(value, "running") for value in running))
+    if not training:
+        y = infer(x.dtype, x, running, channels, affine, mask)
+        return y, RunningStats(*(_checks.real(value, "running") for value in running))
+    y, moments = train(_checks.batch_pool(x, channels, axis_name, axis_index_groups), x, affine, mask)
+    return y, updated(running, moments, decay, unbiased)
 
 
-def _train(
-    pool: Pool,
-    x: Array,
-    affine: Affine,
-    mask: Array | None,
-    corrected: Callable[[Statistics, Affine], Affine] = lambda _, affine: affine,
+class Limits(NamedTuple):
+    """What batch renorm corrects towards, and how far."""
+
+    mean: Array
+    variance: Array
+    rmax: Array
+    dmax: Array
+
+    @classmethod
+    def of(cls, running: RunningStats, rmax: Input, dmax: Input, x: Array, channels: Axes) -> Limits:
+        scalars = _checks.scalar(rmax, "rmax", x), _checks.scalar(dmax, "dmax", x)
+        return cls(*_parameters_of(running, x, channels), *scalars)
+
+    def correct(self, batch: Statistics, given: Affine) -> Affine:
+        deviation = jnp.sqrt(self.variance + given.epsilon)
+        r = jnp.clip(jnp.sqrt(batch.variance + given.epsilon) / deviation, 1 / self.rmax, self.rmax)
+        d = jnp.clip(((batch.pivot - self.mean) + batch.mean_minus_pivot) / deviation, -self.dmax, self.dmax)
+        r, d = lax.stop_gradient((r, d))
+        return given._replace(scale=r * given.scale, offset=d * given.scale + given.offset)
+
+
+def train(
+    pool: Pool, x: Array, affine: Affine, mask: Array | None, limits: Limits | None = None
 ) -> tuple[Array, Moments]:
-    x = in_memory(x, pool.axes)
-    known = measure(pool, x, mask)
-    y, statistics = standardize(pool, x, known, corrected(known, affine), mask)
-    return in_long_rows(y, pool.axes), moments_of(statistics, pool)
+    y, statistics = with_statistics(pool, x, affine, mask, limits.correct if limits else None)
+    return y, moments_of(statistics, pool)
+
+
+def infer(
+    dtype: np.dtype, x: Array, running: RunningStats, channels: Axes, affine: Affine, mask: Array | None
+) -> Array:
+    return normalize(dtype, x, *_parameters_of(running, x, channels), affine, mask)
 
 
 def _parameters_of(running: RunningStats, x: Array, channels: Axes) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Hashable
 from typing import NamedTuple, TypeAlias
 
+import numpy as np
 from jax import Array
 
 Axes: TypeAlias = tuple[int, ...]
@@ -16,13 +17,16 @@ Window: TypeAlias = tuple[tuple[int, int, int], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """Which values share their statistics."""
+    """Which values share their statistics, and what else is compiled into a norm that takes its own."""
 
     axes: Axes
     names: Names = ()  # Mapped axes that they also run over.
     index_groups: IndexGroups | None = None
+    channel_groups: tuple[int, int] | None = None  # An axis, and how many groups of adjacent positions it has.
     centred: bool = True  # If not, the mean counts as 0, and the variance is the mean square.
     keep_padding: bool = False  # Whether masked positions are normalized too, or come out as 0.
+    dtype: np.dtype | None = None  # Of y, if it is not that of x.
+    portable: bool = False  # See `portable_unless_differentiated`.
 
 
 class Affine(NamedTuple):
@@ -45,3 +49,12 @@ class Lrn:
     @property
     def axes(self) -> Axes:
         return tuple(axis for axis, _, _ in self.window)
+
+
+class Statistics(NamedTuple):
+    """Arrays of one shape, with the rank of `x`. The mean has two parts, which hold more digits than one float."""
+
+    pivot: Array
+    mean_minus_pivot: Array
+    variance: Array
+    count: Array  # type: ignore[assignment]  # It hides tuple.count.

@@ -1,11 +1,10 @@
-import os
-
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
 
-# With a single device the tuning may also cut the batch axis, so `make test` runs the core that way.
-jax.config.update("jax_num_cpu_devices", int(os.environ.get("TEST_DEVICES", "8")))
+jax.config.update("jax_num_cpu_devices", 8)
+# Compiling takes most of the time. Tests of digits and of compiled programs ask for the `optimized` fixture.
+jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
@@ -13,6 +12,15 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="module")
+def optimized():
+    """Programs as users get them, with vectorised sums and fused multiply-adds."""
+    jax.clear_caches()
+    jax.config.update("jax_disable_most_optimizations", False)
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture

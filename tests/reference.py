@@ -1,6 +1,7 @@
 """The formulas, written as plainly as possible, and helpers to compare with them."""
 
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -33,14 +34,22 @@ def relative_error(actual, expected):
 
 
 def value_and_pullback(function, dy, *arguments):
-    y, pullback = jax.vjp(function, *arguments)
-    return y, pullback(dy)
+    @jax.jit
+    def run(dy, *arguments):
+        y, pullback = jax.vjp(function, *arguments)
+        return y, pullback(dy)
+
+    return run(dy, *arguments)
 
 
 def large_residuals(function, x):
     """The dtypes of the arrays near the size of `x` that are kept for the backward pass."""
     pullback = jax.eval_shape(lambda x: jax.vjp(function, x)[1], x)
     return [leaf.dtype for leaf in jax.tree.leaves(pullback) if leaf.size > x.size // 4]
+
+
+def code_blocks(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
 def lrn_loop(x, window, bias, alpha, beta):
@@ -80,6 +89,23 @@ def train_plain(x, scale, offset, epsilon=1e-3):
     mean = x.mean(axes, keepdims=True)
     variance = ((x - mean) ** 2).mean(axes, keepdims=True)
     return batch_norm_plain(x, mean, variance, scale.reshape(mean.shape), offset.reshape(mean.shape), epsilon)
+
+
+def own_statistics_plain(x, axes, epsilon=1e-5, mask=None, centred=True):
+    """`x`, normalized over `axes`. It takes NumPy or JAX arrays."""
+    xp = x.__array_namespace__()
+    mask = xp.broadcast_to(True if mask is None else mask, x.shape)
+    count = xp.maximum(mask.sum(axes, dtype=x.dtype, keepdims=True), 1)
+    centre = xp.where(mask, x, 0).sum(axes, keepdims=True) / count if centred else 0
+    deviations = xp.where(mask, x - centre, 0)
+    return deviations / xp.sqrt((deviations**2).sum(axes, keepdims=True) / count + epsilon)
+
+
+def group_plain(x, groups, epsilon=1e-5, mask=None):
+    """Batch first and channels last."""
+    shape = (len(x), -1, groups, x.shape[-1] // groups)
+    mask = None if mask is None else np.broadcast_to(mask, x.shape).reshape(shape)
+    return own_statistics_plain(x.reshape(shape), (1, 3), epsilon, mask).reshape(x.shape)
 
 
 def train_loop(x, channels, mask=None, epsilon=1e-3):

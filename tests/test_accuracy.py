@@ -1,13 +1,29 @@
 """Inputs on which the obvious formulas lose their digits."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from benchmarks.hard_inputs import HARD_INPUTS
-from jaxnorm import batch_moments, batch_norm_train, lrn
-from tests.reference import assert_values, f64, lrn_plain, normal, relative_error, train_float64, value_and_pullback
+from jaxnorm import batch_moments, batch_norm_train, group_norm, instance_norm, layer_norm, lrn, lrn_grad, rms_norm
+from tests.reference import (
+    assert_values,
+    f64,
+    group_plain,
+    lrn_plain,
+    normal,
+    own_statistics_plain,
+    relative_error,
+    train_float64,
+    value_and_pullback,
+)
+
+pytestmark = pytest.mark.usefixtures("optimized")
 
 
 @pytest.mark.parametrize("name", HARD_INPUTS)
@@ -37,6 +53,152 @@ def test_a_constant_channel_gives_exactly_the_offset(shape, value):
     np.testing.assert_array_equal(y, np.float32(0.7))
     assert moments.mean == np.float32(value)
     assert moments.variance == 0
+
+
+def test_a_nearly_constant_channel_keeps_its_variance():
+    x = np.full(5000, 123456792, np.float32)
+    x[-1] += 8
+    y, moments = batch_norm_train(x, axis=(), epsilon=1e-5)
+    assert_values([moments.variance, y[-1]], [0.01279744, 70.6760])
+
+
+SIZE = 4096
+
+
+@st.composite
+def channels(draw):
+    """Constant, nearly constant, sorted or outlying values, at any magnitude whose variance a float32 holds."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    kind = draw(st.sampled_from(["constant", "nearly constant", "sorted", "outlying"]))
+    exponent = draw(st.integers(*{"constant": (-37, 37), "nearly constant": (-6, 22)}.get(kind, (-8, 14))))
+    centre = np.float32(rng.choice([-1, 1]) * rng.uniform(1, 10) * 10.0**exponent)
+    values = np.full(SIZE, centre)
+    count = draw(st.sampled_from([1, 3, SIZE // 32, SIZE // 2]))
+    where = draw(st.sampled_from([slice(count), slice(-count, None), slice(None, None, SIZE // count)]))
+    if kind == "nearly constant":
+        values[where] += np.spacing(centre) * draw(st.integers(1, 100))
+    elif kind != "constant":
+        values = np.float32(centre + abs(centre) * 10.0 ** draw(st.integers(-5, 1)) * rng.standard_normal(SIZE))
+        if kind == "sorted":
+            values.sort()
+        else:
+            values[where] = 1000 * centre
+    return values, draw(st.sampled_from([np.arange(SIZE) >= 0, np.arange(SIZE) >= SIZE - 40, rng.random(SIZE) < 0.5]))
+
+
+def as_one_batch(x, mask):
+    return batch_norm_train(x.reshape(8, -1, 1), mask=mask.reshape(8, -1, 1), epsilon=TINY)[0]
+
+
+def in_shards(x, mask):
+    return jax.vmap(partial(batch_norm_train, axis=(), epsilon=TINY, axis_name="i"), axis_name="i")(
+        x.reshape(8, -1), mask=mask.reshape(8, -1)
+    )[0]
+
+
+def under_grad(function):
+    return lambda x, mask: jax.vjp(lambda x: function(x, mask), x)[0]
+
+
+TINY = 1e-36
+WAYS = {
+    "batch": as_one_batch,
+    "named axis": in_shards,
+    "layer": lambda x, mask: layer_norm(x, mask=mask, epsilon=TINY),
+    "group": lambda x, mask: group_norm(x.reshape(1, -1, 4), 1, mask=mask.reshape(1, -1, 4), epsilon=TINY),
+}
+WAYS |= {f"{name}, under grad": under_grad(WAYS[name]) for name in ("layer", "group")}
+WAYS = {name: jax.jit(function) for name, function in WAYS.items()}
+
+
+@settings(max_examples=400)
+@given(channels())
+def test_any_channel_is_normalized_accurately(channel):
+    x, mask = channel
+    moments = batch_moments(x, axis=())
+    # Differences from one value are exact in float64, which the mean itself need not be.
+    exact = f64(x) - x[0]
+    np.testing.assert_allclose(moments.variance, exact.var(), rtol=1e-4)
+    np.testing.assert_allclose(moments.mean, f64(x).mean(), rtol=2e-7, atol=1e-5 * exact.std())
+    expected = own_statistics_plain(f64(x) - x[mask][0], 0, TINY, mask)
+    for name, function in WAYS.items():
+        y = function(np.where(mask, x, np.float32(np.nan)), mask).ravel()
+        np.testing.assert_allclose(y, expected, rtol=5e-5, atol=2e-5 * expected.std(), err_msg=name)
+
+
+@pytest.mark.parametrize("value", [1234.567, 1e30, -3.4028235e38])
+@pytest.mark.parametrize("function", [layer_norm, instance_norm, partial(group_norm, num_groups=2)])
+def test_constant_values_give_exactly_the_offset(function, value):
+    x = np.full((2, 77, 6), value, np.float32)
+    function = partial(function, scale=3, offset=0.7)
+    np.testing.assert_array_equal([function(x), value_and_pullback(function, x, x)[0]], np.float32(0.7))
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (layer_norm, partial(own_statistics_plain, axes=-1)),
+        (rms_norm, partial(own_statistics_plain, axes=-1, centred=False)),
+        (instance_norm, partial(own_statistics_plain, axes=1)),
+        (partial(group_norm, num_groups=4), partial(group_plain, groups=4)),
+    ],
+    ids=["layer", "rms", "instance", "group"],
+)
+def test_each_norm_is_within_a_few_roundings(ours, plain, dtype):
+    x, dy = normal((3, 200, 96), 0, dtype, 300, 10), normal((3, 200, 96), 1, dtype, 1, 0.3)
+    shift = 0 if ours is rms_norm else 300
+    y, (dx,) = value_and_pullback(plain, f64(dy), f64(x) - shift)
+    roundings = {2: 0.5, 4: 4, 8: 2 * 4}[x.dtype.itemsize]  # In float64 the reference rounds as much.
+    for got, wanted in zip(jax.tree.leaves((ours(x), value_and_pullback(ours, dy, x))), (y, y, dx), strict=True):
+        assert got.dtype == x.dtype
+        assert relative_error(got, wanted) < roundings * float(jnp.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize("function", [layer_norm, rms_norm, instance_norm, partial(group_norm, num_groups=1)])
+def test_an_overflowed_variance_gives_nan(function):
+    x = np.float32([[[1e20, -1e20], [-1e20, 1e20]]])
+    assert np.isnan([function(x), value_and_pullback(function, x, x)[0]]).all()
+
+
+def test_lrn_near_the_largest_floats():
+    assert_values(lrn([5e18, 1e19]), [0.447214, 0.894427])
+    assert_values(lrn_grad([5e18, 1e19], [1e10, 0]) * 1e10, [7.155418, -3.577709])
+
+
+@pytest.mark.parametrize("beta", [0.25, 0.5, 0.75, 1, 2, 0.6, jnp.array(0.5)], ids=str)
+def test_an_lrn_window_that_overflows_gives_nan(beta):
+    x = np.float32([1e20, 2e20, 1, 1, 1, 1])
+    function = partial(lrn, depth_radius=1, beta=beta)
+    y, (dx,) = value_and_pullback(function, np.ones_like(x), x)
+    for result in (function(x), y, dx):
+        assert np.isnan(result[:3]).all()
+        assert np.isfinite(result[4:]).all()
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("radius", [2, 5])
+@pytest.mark.parametrize(
+    ("beta", "bias", "y_range", "dx_range"),
+    [
+        (0.5, 1, (1e-30, 1e18), (1e-30, 1e17)),
+        (0.75, 1, (1e-30, 1e18), (1e-30, 1e15)),
+        (0.6, 2, (1e-30, 1e18), (1e-30, 1e15)),
+        (1, 1, (1e-30, 1e18), (1e-30, 1e13)),
+        (2, 1, (1e-30, 1e11), (1e-30, 1e8)),
+        (0.75, 0, (1e-17, 1e18), (1e-10, 1e9)),
+    ],
+)
+def test_lrn_at_both_ends_of_its_stated_range(beta, bias, y_range, dx_range, radius):
+    x, dy = normal((3, 14)), normal((3, 14), 1)
+    options = {"depth_radius": radius, "bias": bias, "beta": beta}
+    plain = partial(lrn_plain, window={1: (radius, radius)}, bias=bias, alpha=1, beta=beta)
+    exact = jax.jit(partial(value_and_pullback, plain))
+    for unit in y_range:
+        assert relative_error(lrn(x * unit, **options), exact(f64(dy), f64(x * unit))[0]) < 1e-5
+    for unit in dx_range:
+        assert relative_error(lrn_grad(x * unit, dy, **options), exact(f64(dy), f64(x * unit))[1][0]) < 1e-5
 
 
 def test_float16_squares_do_not_overflow():

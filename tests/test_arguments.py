@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jaxnorm as jn
+from tests.frameworks import import_nnx
 from tests.reference import assert_values
 
 ROWS = [[1, 2, 7], [4, 9, 6]]
@@ -23,6 +24,11 @@ CALLS = {
     "batch_norm_step": lambda x: jn.batch_norm_step(x, (x[0], x[1]), training=False),
     "update_running": lambda x: jn.update_running((x[0], x[1]), (x[0], x[1], x[0])),
     "merge_moments": lambda x: jn.merge_moments((x[0], x[1], x[0]), (x[1], x[0], x[1])),
+    "update_stream": lambda x: jn.update_stream(jn.init_stream(3), (x[0], x[1], x[0])),
+    "layer_norm": lambda x: jn.layer_norm(x, scale=x[0], offset=x[1]),
+    "rms_norm": lambda x: jn.rms_norm(x, scale=x),
+    "group_norm": lambda x: jn.group_norm(x, np.int64(1), scale=x[0]),
+    "instance_norm": lambda x: jn.instance_norm(x, batch_axis=[]),
     "fold_batch_norm": lambda x: jn.fold_batch_norm(x, x[0], x[0], x[1], out_axis=1),
 }
 
@@ -37,6 +43,8 @@ def test_any_array_like_gives_the_result_of_a_clean_array(name):
         np.uint8(ROWS),
         np.asfortranarray(X, float),
         jnp.array(ROWS),
+        X,
+        X.astype(X.dtype.newbyteorder()),
     ]:
         chex.assert_trees_all_close(CALLS[name](x), expected, rtol=1e-6)
         chex.assert_trees_all_equal_dtypes(CALLS[name](x), expected)
@@ -57,6 +65,28 @@ def test_numpy_scalars_and_lists_as_options():
 
 def test_a_list_of_traced_values():
     assert_values(jax.grad(lambda a: jn.batch_moments([a, 3.0], axis=()).mean)(1.0), 0.5)
+
+
+class Variable:
+    """Like a `keras.Variable`, this holds an array and is no pytree."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def __jax_array__(self):
+        return self.value
+
+    def __array__(self, dtype=None, copy=None):
+        return np.asarray(self.value, dtype)
+
+
+@pytest.mark.parametrize("kind", ["Keras", "NNX"])
+def test_a_variable_as_a_parameter_under_jit(kind):
+    wrap = Variable if kind == "Keras" else import_nnx()[0].Param
+    function = lambda scale, epsilon: jn.layer_norm(X, scale=wrap(scale), epsilon=wrap(epsilon))  # noqa: E731
+    arguments = jnp.asarray(X[0]), jnp.array(0.5)
+    for result in (function(*arguments), jax.jit(function)(*arguments)):
+        assert_values(result, jn.layer_norm(X, scale=X[0], epsilon=0.5))
 
 
 def test_arrays_by_keyword_and_a_callers_own_jit():
@@ -87,6 +117,21 @@ def test_arrays_by_keyword_and_a_callers_own_jit():
         (lambda: jn.lrn("abc"), TypeError, "x must be an array of numbers"),
         (lambda: jn.lrn(None), TypeError, "x must be an array of numbers, got None"),
         (lambda: jn.lrn(np.ma.array(X)), TypeError, "masked array"),
+        (lambda: jn.lrn([np.ma.array(X[0]), X[1]]), TypeError, "masked array"),
+        (lambda: jn.layer_norm(X, mask=[[np.ma.masked]]), TypeError, "mask holds a NumPy masked array"),
+        (lambda: jn.layer_norm(X, axis=()), ValueError, "leaves no axis"),
+        (lambda: jn.rms_norm(X, scale=[1, 2]), ValueError, "scale has shape"),
+        (lambda: jn.group_norm(X, 2), ValueError, "num_groups must .* divides the 3 channels on axis 1.*got 2"),
+        (lambda: jn.group_norm(X, 0), ValueError, "num_groups must be a positive integer"),
+        (lambda: jn.group_norm(X, 1.5), TypeError, "num_groups must be an integer"),
+        (lambda: jax.jit(jn.group_norm)(X, 1), TypeError, "num_groups.*static_argnames"),
+        (lambda: jn.group_norm(X[None], 1, axis=(1, 2)), ValueError, "along one channel axis"),
+        (lambda: jn.group_norm(X, 1, axis=0), ValueError, r"batch_axis=0 is also a channel axis.*batch_axis=\(\)"),
+        (lambda: jn.instance_norm(X), ValueError, "each value would be normalized alone"),
+        (lambda: jn.instance_norm(X, batch_axis=5), ValueError, "batch_axis=5 is out of range"),
+        (lambda: jn.init_running(3, "bfloat16"), TypeError, "dtype must be float32 or float64"),
+        (lambda: jn.update_stream(jn.batch_moments(X), jn.batch_moments(X)), TypeError, "stream must be a tuple"),
+        (lambda: jn.update_stream(jn.init_stream(2), jn.batch_moments(X)), ValueError, "stream.mean must have"),
         (lambda: jn.lrn(X, 2), TypeError, "takes 1 positional"),
         (lambda: jn.lrn(X, size=2), TypeError, "unexpected keyword argument 'size'"),
         (lambda: jn.lrn_grad(X, X.T), ValueError, r"dy must have the shape of x, \(2, 3\), got \(3, 2\)"),

@@ -3,6 +3,7 @@
 from functools import partial
 
 import chex
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -48,7 +49,7 @@ def problems(draw):
 def test_matches_numpy_and_autodiff(problem, dtype):
     shape, channels, shapes = problem
     x, dy = normal(shape, 0, dtype), normal(shape, 1, dtype, mean=0.5)
-    parameters = [jnp.exp(normal(given, seed, deviation=0.5)) for seed, (given, _) in enumerate(shapes, 2)]
+    parameters = [np.exp(np.asarray(normal(given, seed, deviation=0.5))) for seed, (given, _) in enumerate(shapes, 2)]
 
     def broadcast(parameters):
         return [p.reshape(full) for p, (_, full) in zip(parameters, shapes, strict=True)]
@@ -58,7 +59,7 @@ def test_matches_numpy_and_autodiff(problem, dtype):
 
     y, gradients = value_and_pullback(partial(positional, axis=channels), dy, x, *parameters)
     direct = batch_norm_grad(x, dy, *parameters[:2], scale=parameters[2], offset=parameters[3], axis=channels)
-    _, expected = value_and_pullback(plain, dy.astype("float32"), x.astype("float32"), *parameters)
+    _, expected = value_and_pullback(plain, np.float32(dy), np.float32(x), *parameters)
     mean, variance, scale, offset = map(f64, broadcast(parameters))
     tolerance = max(float(jnp.finfo(dtype).eps), 1e-5)
     assert y.dtype == x.dtype
@@ -73,7 +74,7 @@ def test_matches_numpy_and_autodiff(problem, dtype):
 def test_finite_differences_in_every_argument():
     shapes = [(5, 3, 4), (3,), (1, 3, 1), (), (5, 1, 4), ()]
     arguments = [jnp.exp(normal(shape, seed, "float64", deviation=0.3)) for seed, shape in enumerate(shapes)]
-    check_grads(partial(positional, axis=1), arguments, order=2)
+    check_grads(jax.jit(partial(positional, axis=1)), arguments, order=2)
 
 
 def test_gradients_have_their_arguments_dtypes_and_none_stays_none():

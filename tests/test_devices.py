@@ -1,6 +1,5 @@
 """Sharded runs equal a one-device run, and communicate little."""
 
-import re
 import socket
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
+from benchmarks import hlo
 from benchmarks.hard_inputs import HARD_INPUTS
 from tests.reference import assert_close, assert_values, f64, normal, value_and_pullback
 
@@ -48,15 +48,7 @@ def assert_equals_one_device(results):
 
 
 def collectives(function, *arguments, **jit_options):
-    """The kind and the number of values of each collective in the compiled program."""
-    text = jax.jit(function, **jit_options).lower(*arguments).compile().as_text()
-    found = re.findall(
-        r"= (.*?) (all-reduce|all-gather|all-to-all|collective-permute|reduce-scatter)(?:-start)?\(", text
-    )
-    return [
-        (kind, sum(np.prod([int(n) for n in dims.split(",") if n]) for dims in re.findall(r"\[([\d,]*)\]", shapes)))
-        for shapes, kind in found
-    ]
+    return hlo.collectives(jax.jit(function, **jit_options).lower(*arguments).compile().as_text())
 
 
 SPECS = [P(("a", "b")), P("a", "b"), P(None, "a", "b"), P("a", None, None, "b"), P()]
@@ -83,25 +75,31 @@ def test_jit(kind, spec):
     assert results[-1].mean.sharding.is_fully_replicated or len(spec) == 4
 
 
+def everything(x, dy, scale):
+    running = jaxnorm.init_running(6)
+    functions = [
+        partial(jaxnorm.lrn, depth_radius=(1, 2)),
+        partial(jaxnorm.lrn, depth_radius=2, axis=(1, 2)),
+        partial(jaxnorm.lrn, depth_radius=6, axis=2),
+        lambda x: jaxnorm.batch_norm(x, scale, 2.0),
+        lambda x: jaxnorm.batch_renorm(x, running, scale=scale)[0],
+        lambda x: jaxnorm.layer_norm(x, scale=scale, mask=MASK),
+        lambda x: jaxnorm.rms_norm(x, axis=(1, 3)),
+        lambda x: jaxnorm.group_norm(x, 3, scale=scale),
+        lambda x: jaxnorm.instance_norm(x, offset=scale, mask=np.arange(14).reshape(1, 1, 14, 1) < 9),
+    ]
+    return (
+        [value_and_pullback(function, dy, x) for function in functions],
+        [function(x) for function in functions[-4:]],
+        jaxnorm.lrn_grad(x, dy),
+        jaxnorm.batch_norm_grad(x, dy, scale, 2.0, scale=scale),
+        jaxnorm.batch_norm_step(x, running, training=True),
+    )
+
+
 @pytest.mark.parametrize("spec", SPECS, ids=str)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_every_other_operation_under_jit(kind, spec):
-    def everything(x, dy, scale):
-        running = jaxnorm.init_running(6)
-        functions = [
-            partial(jaxnorm.lrn, depth_radius=(1, 2)),
-            partial(jaxnorm.lrn, depth_radius=2, axis=(1, 2)),
-            partial(jaxnorm.lrn, depth_radius=6, axis=2),
-            lambda x: jaxnorm.batch_norm(x, scale, 2.0),
-            lambda x: jaxnorm.batch_renorm(x, running, scale=scale)[0],
-        ]
-        return (
-            [value_and_pullback(function, dy, x) for function in functions],
-            jaxnorm.lrn_grad(x, dy),
-            jaxnorm.batch_norm_grad(x, dy, scale, 2.0, scale=scale),
-            jaxnorm.batch_norm_step(x, running, training=True),
-        )
-
     mesh = make_mesh((4, 2), ("a", "b"), kind)
     x, dy = place(mesh, spec, X, DY)
     with jax.set_mesh(mesh):
@@ -260,7 +258,7 @@ def test_sorted_shards_with_a_large_mean():
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings", "shard_map"])
-def test_a_synchronised_layer_needs_two_small_all_reduces_each_way(how, masked, dtype):
+def test_a_synchronised_layer_needs_only_a_few_small_all_reduces(how, masked, dtype):
     mesh = make_mesh(kind=AxisType.Explicit if how == "explicit" else AxisType.Auto)
     function = sharded_layer(True) if how == "shard_map" else layer
     arrays = [X.astype(dtype), DY.astype(dtype), MASK]
@@ -272,9 +270,83 @@ def test_a_synchronised_layer_needs_two_small_all_reduces_each_way(how, masked, 
     both = collectives(
         lambda x, dy, mask: with_gradients(function, x, dy, scale, offset, mask if masked else None), *arrays, **options
     )
-    assert 1 <= len(forward) <= 2
-    assert len(both) - len(forward) <= 2
-    assert all(kind == "all-reduce" and size <= 4 * SHAPE[-1] for kind, size in both)
+    # Under jit the anchor, the pivot and the sums each take one. Under a name, each device's four statistics travel.
+    rounds, values = (1, 4 * mesh.size) if how == "shard_map" else (3, 4)
+    assert 1 <= len(forward) <= rounds
+    assert len(both) - len(forward) <= 1
+    assert all(kind == "all-reduce" and size <= values * SHAPE[-1] for kind, size in both)
+
+
+@pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings"])
+@pytest.mark.parametrize(
+    ("shape", "axis", "sharded", "devices"),
+    [((8, 64, 64, 4), 3, 1, 8), ((8, 64, 64, 4), 3, 2, 8), ((5, 4, 14, 14), 1, 3, 2), ((6, 4, 9, 48), 1, 3, 3)],
+)
+def test_only_sums_move_whichever_axis_is_sharded(shape, axis, sharded, devices, how):
+    mesh = make_mesh((devices,), kind=AxisType.Explicit if how == "explicit" else AxisType.Auto)
+    sharding = NamedSharding(mesh, P(*[None] * sharded, "batch"))
+    arrays = [np.asarray(normal(shape)), np.asarray(normal([1 if a == axis else n for a, n in enumerate(shape)]) > 0)]
+
+    def run(x, mask):
+        functions = [
+            lambda x: jaxnorm.batch_norm_train(x, axis=axis)[0],
+            lambda x: jaxnorm.batch_norm_train(x, axis=axis, mask=mask)[0],
+            lambda x: jaxnorm.instance_norm(x, axis=axis, batch_axis=(), mask=mask),
+        ]
+        return [value_and_pullback(function, x * x, x) for function in functions]
+
+    options = {"in_shardings": sharding} if how == "in_shardings" else {}
+    placed = arrays if options else jax.device_put(arrays, sharding)
+    compiled = jax.jit(run, **options).lower(*placed).compile()
+    assert all(kind == "all-reduce" and size <= 3 * 4 * 4 for kind, size in hlo.collectives(compiled.as_text()))
+    assert_close(compiled(*placed), jax.jit(run)(*arrays))
+
+
+def test_an_idle_device_does_not_change_the_program():
+    program = """
+import jax, jaxnorm
+x = jax.ShapeDtypeStruct((1024, 4096), "float32")
+text = jax.jit(jax.grad(lambda x: jaxnorm.batch_norm_train(x)[0].sum())).lower(x).as_text()
+"""
+    here = {}
+    exec(program, here)
+    command = [sys.executable, "-c", f"{program}assert jax.device_count('cpu') == 1; print(end=text)"]
+    assert subprocess.check_output(command, text=True) == here["text"]
+
+
+@pytest.mark.parametrize("name", ["vmap", "shard_map"])
+@pytest.mark.parametrize(
+    ("function", "sharded"),
+    [
+        (jaxnorm.layer_norm, 3),
+        (jaxnorm.rms_norm, 3),
+        (partial(jaxnorm.group_norm, num_groups=2), 1),
+        (jaxnorm.instance_norm, 2),
+    ],
+    ids=["layer", "rms", "group", "instance"],
+)
+def test_features_or_a_sequence_spread_over_a_named_axis(function, sharded, name):
+    def local(x, scale):
+        return function(x, scale=scale, axis_name="batch")
+
+    def mapped(x, scale):
+        if name == "shard_map":
+            spec = P(*[None] * sharded, "batch")
+            return jax.shard_map(local, mesh=make_mesh((2,)), in_specs=spec, out_specs=spec)(x, scale)
+        halves = (jnp.stack(jnp.split(array, 2, sharded)) for array in (x, scale))
+        return jnp.concatenate(jax.vmap(local, axis_name="batch")(*halves), sharded)
+
+    scale = normal((1, *SHAPE[1:]), 2)
+    expected = value_and_pullback(lambda x, scale: function(x, scale=scale), DY, X, scale)
+    assert_close((jax.jit(mapped)(X, scale), value_and_pullback(mapped, DY, X, scale)), (expected[0], expected))
+
+
+def test_a_named_vmap_inside_shard_map_sends_one_result_for_each_device():
+    # JAX has no collectives over the axis of a vmap inside a shard_map that checks.
+    examples = jax.vmap(lambda x: jaxnorm.batch_norm_train(x, axis_name=("batch", "example"))[0], axis_name="example")
+    mapped = jax.shard_map(examples, mesh=make_mesh(), in_specs=P("batch"), out_specs=P("batch"), check_vma=False)
+    assert collectives(mapped, X) == [("all-reduce", 8 * 4 * SHAPE[-1])]
+    assert_close(value_and_pullback(mapped, DY, X), value_and_pullback(lambda x: layer(x, 1, 0)[0], DY, X))
 
 
 def test_a_batch_on_the_second_axis_is_not_gathered():

@@ -3,7 +3,6 @@
 import doctest
 import importlib
 import pkgutil
-import re
 from pathlib import Path
 
 import equinox as eqx
@@ -15,6 +14,7 @@ import pytest
 
 import jaxnorm
 from tests.frameworks import import_nnx
+from tests.reference import code_blocks
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
@@ -23,7 +23,8 @@ MODULES = [module.name for module in pkgutil.walk_packages(jaxnorm.__path__, "ja
 CODE = {
     str(page.relative_to(ROOT)): blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (blocks := re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL))
+    if page.name != "deployment.md"  # It needs other libraries, and runs with the tests in deployment/.
+    if (blocks := code_blocks(page))
 }
 
 

@@ -25,12 +25,17 @@ FUNCTIONS = {
     "batch_norm_step": lambda x: jn.batch_norm_step(x, jn.init_running(3), training=True, unbiased=True),
     "update_running": lambda x: jn.update_running((P, P), jn.batch_moments(x)),
     "merge_moments": lambda x: jn.merge_moments(jn.batch_moments(x), jn.batch_moments(x + 1)),
+    "update_stream": lambda x: jn.update_stream(jn.init_stream(3), jn.batch_moments(x)),
+    "layer_norm": lambda x: jn.layer_norm(x, scale=P, offset=P),
+    "rms_norm": lambda x: jn.rms_norm(x, axis=(0, 1)),
+    "group_norm": lambda x: jn.group_norm(x, 8, axis=1, mask=x[:, :1] > -0.5),
+    "instance_norm": lambda x: jn.instance_norm(x, batch_axis=1, scale=P),
     "fold_batch_norm": lambda x: jn.fold_batch_norm(x, P, P, P, out_axis=-1),
 }
 
 
 def test_no_public_function_is_left_out():
-    assert {name for name in jn.__all__ if name.islower()} - set(FUNCTIONS) == {"init_running"}  # In batch_norm_step.
+    assert {name for name in jn.__all__ if name.islower()} - set(FUNCTIONS) == {"init_running", "init_stream"}
 
 
 @pytest.mark.parametrize("shape", ["5, 40, 3", "batch, 40, 3"])
@@ -53,3 +58,33 @@ def test_export(name, shape):
     # Matrix units would round float32 to TF32 or bfloat16.
     assert "dot_general" not in exported.mlir_module()
     assert "convolution" not in exported.mlir_module()
+
+
+@pytest.mark.parametrize("name", ["layer_norm", "instance_norm"])
+def test_a_symbolic_sequence_without_a_gradient(name):
+    function, x = jax.jit(getattr(jn, name)), normal((5, 40, 3))
+    exported = export.export(function)(jax.ShapeDtypeStruct(export.symbolic_shape("batch, time, channels"), x.dtype))
+    assert_close(exported.call(x), function(x))
+
+
+def test_records_survive_serialization():
+    def function(x, running, stream):
+        moments = jn.batch_moments(x)
+        return (
+            moments,
+            jn.update_running(running, moments),
+            jn.update_stream(stream, moments),
+            jn.batch_norm_grad(x, x, 0, 1),
+        )
+
+    arguments = normal((4, 3)), jn.init_running(3), jn.init_stream(3)
+    results = export.deserialize(export.export(jax.jit(function))(*arguments).serialize()).call(*arguments)
+    assert list(map(type, results)) == [jn.Moments, jn.RunningStats, jn.Stream, jn.BatchNormGrads]
+    assert_close(results, function(*arguments))
+
+
+def test_a_huge_radius_on_a_symbolic_axis_is_refused():
+    with pytest.raises(ValueError, match="at most 1024 along an axis of symbolic length c"):
+        export.export(jax.jit(lambda x: jn.lrn(x, depth_radius=10**6)))(
+            jax.ShapeDtypeStruct(export.symbolic_shape("2, c"), np.float32)
+        )

@@ -97,14 +97,14 @@ def test_matches_a_loop_and_autodiff(problem, dtype):
     y, (dx,) = jax.jit(partial(value_and_pullback, partial(lrn, **options)))(dy, x)
 
     plain = partial(lrn_plain, window=window, bias=1.5, alpha=0.3, beta=beta)
-    _, (expected_dx,) = jax.jit(partial(value_and_pullback, plain))(dy.astype("float32"), x.astype("float32"))
+    _, (expected_dx,) = jax.jit(partial(value_and_pullback, plain))(np.float32(dy), np.float32(x))
     tolerance = max(float(jnp.finfo(dtype).eps), 1e-5)
     chex.assert_type([y, dx], x.dtype)
     assert_close(y, lrn_loop(x, window, 1.5, 0.3, beta), tolerance)
     assert_close((dx, lrn_grad(x, dy, **options)), (expected_dx, expected_dx), tolerance)
 
 
-@pytest.mark.parametrize("radius", [(6, 6), (16, 16), (64, 64), (70, 0), (0, 70), (1, 99), (149, 148)])
+@pytest.mark.parametrize("radius", [(6, 6), (16, 16), (64, 64), (70, 0), (0, 70), (1, 99), (149, 148), (20, 21)])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_wide_windows(radius, axis):
     shape = (150, 3) if axis == 0 else (3, 150)
@@ -112,6 +112,20 @@ def test_wide_windows(radius, axis):
     ours = partial(lrn, depth_radius=radius, axis=axis)
     plain = partial(lrn_plain, window={axis: radius}, bias=1.0, alpha=1.0, beta=0.5)
     assert_close(value_and_pullback(ours, dy, x), value_and_pullback(plain, dy, x))
+
+
+@pytest.mark.parametrize("radius", [1, 2, 3])
+def test_box_windows(radius):
+    x, dy = normal((9, 8, 2)), normal((9, 8, 2), 1)
+    ours = partial(lrn, depth_radius=[(radius, radius - 1), (radius, radius)], axis=(0, 1))
+    plain = partial(lrn_plain, window={0: (radius, radius - 1), 1: (radius, radius)}, bias=1.0, alpha=1.0, beta=0.5)
+    assert_close(value_and_pullback(ours, dy, x), value_and_pullback(plain, dy, x))
+
+
+def test_zeros_at_the_edge_with_no_bias():
+    x, dy = np.float32([0, 0, 3, 1, 0, 0]), normal(6)
+    plain = partial(lrn_plain, window={0: (2, 2)}, bias=0.0, alpha=1.0, beta=0.5)
+    assert_close(lrn_grad(x, dy, depth_radius=2, bias=0), value_and_pullback(plain, dy, x)[1])
 
 
 @pytest.mark.usefixtures("x64")
@@ -122,7 +136,7 @@ def test_finite_differences_in_every_argument(axis, radius):
 
     arguments = normal((4, 15), dtype="float64"), *jnp.array([1.5, 0.3, 0.6])
     assert function(*arguments).dtype == np.float64
-    check_grads(function, arguments, order=2)
+    check_grads(jax.jit(function), arguments, order=2)
 
 
 def test_scalar_gradients_match_autodiff():

@@ -82,7 +82,7 @@ def problems(draw):
 def test_matches_a_loop(problem, dtype):
     shape, channels, mask = problem
     x = normal(shape, dtype=dtype, mean=1, deviation=2)
-    padded = x if mask is None else jnp.where(mask, x, np.nan)
+    padded = x if mask is None else np.where(mask, np.asarray(x), np.array(np.nan, x.dtype))
     y, moments = batch_norm_train(padded, axis=channels, mask=mask)
     expected_y, *expected = train_loop(x, channels, mask)
     assert y.dtype == x.dtype
@@ -112,7 +112,7 @@ def test_finite_differences_in_every_argument(mask):
 
     arguments = normal((4, 3, 5), 0, "float64"), normal(3, 1, "float64"), normal(3, 2, "float64"), jnp.array(0.1)
     chex.assert_type(jax.tree.leaves(function(*arguments)), np.float64)
-    check_grads(function, arguments, order=2)
+    check_grads(jax.jit(function), arguments, order=2)
 
 
 @pytest.mark.parametrize("junk", [np.nan, np.inf, 3e38])

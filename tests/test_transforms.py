@@ -1,5 +1,6 @@
 """Every operation under every JAX transformation, beside its plain formula under the same one."""
 
+import inspect
 import subprocess
 import sys
 from functools import partial
@@ -10,8 +11,17 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from jaxnorm._rules import lrn as _lrn, normalize as _batch_norm, statistics as _spread
-from tests.reference import assert_close, batch_norm_plain, large_residuals, lrn_plain, normal, train_plain
+from jaxnorm._rules import lrn, normalize, statistics
+from tests.reference import (
+    assert_close,
+    batch_norm_plain,
+    group_plain,
+    large_residuals,
+    lrn_plain,
+    normal,
+    own_statistics_plain,
+    train_plain,
+)
 
 # Each takes x of shape (5, 4) and a positive parameter of shape (4,).
 OPERATIONS = {
@@ -26,6 +36,19 @@ OPERATIONS = {
     "batch_norm_train": (
         lambda x, p: jaxnorm.batch_norm_train(x, scale=p, offset=-p, mask=np.ones((5, 1), bool))[0],
         lambda x, p: train_plain(x, p, -p),
+    ),
+    "layer_norm": (
+        lambda x, p: jaxnorm.layer_norm(x, scale=p, offset=-p, epsilon=p[0]),
+        lambda x, p: own_statistics_plain(x, 1, p[0]) * p[None] - p[None],
+    ),
+    "rms_norm": (
+        lambda x, p: jaxnorm.rms_norm(x, scale=p),
+        lambda x, p: own_statistics_plain(x, 1, centred=False) * p[None],
+    ),
+    # Instance norm is this without the merge.
+    "group_norm": (
+        lambda x, p: jaxnorm.group_norm(x, 2, scale=p, offset=-p, batch_axis=()),
+        lambda x, p: group_plain(x[None], 2)[0] * p[None] - p[None],
     ),
 }
 
@@ -82,16 +105,17 @@ def test_half_precision_training_under_a_transform(transform):
 
 
 @pytest.mark.parametrize(
-    ("module", "function"),
+    ("rule", "function"),
     [
-        (_lrn, jaxnorm.lrn),
-        (_batch_norm, lambda x: jaxnorm.batch_norm(x, 1, 2)),
-        (_spread, lambda x: jaxnorm.batch_moments(x).variance),
+        (inspect.unwrap(lrn.backward), jaxnorm.lrn),
+        (normalize._backward, lambda x: jaxnorm.batch_norm(x, 1, 2)),
+        (statistics._backward, lambda x: jaxnorm.batch_moments(x).variance),
     ],
+    ids=["lrn", "normalize", "statistics"],
 )
-def test_grad_returns_what_the_hand_derived_rule_returns(module, function, monkeypatch):
+def test_grad_returns_what_the_hand_derived_rule_returns(rule, function, monkeypatch):
     """With the rule's dx doubled, the gradient doubles. Autodiff of the forward would not notice."""
-    x, rule = normal((5, 4)), module._backward
+    x = normal((5, 4))
     before = jax.grad(lambda x: function(x).sum())(x)
 
     def copy(f):
@@ -101,7 +125,7 @@ def test_grad_returns_what_the_hand_derived_rule_returns(module, function, monke
         dx, *rest = original(*arguments)  # noqa: F821
         return 2 * dx, *rest
 
-    monkeypatch.setitem(vars(module), "original", copy(rule))
+    monkeypatch.setitem(rule.__globals__, "original", copy(rule))
     monkeypatch.setattr(rule, "__code__", doubled.__code__)
     jax.clear_caches()
     after = jax.grad(lambda x: function(x).sum())(x)
@@ -122,6 +146,11 @@ def test_grad_returns_what_the_hand_derived_rule_returns(module, function, monke
         partial(jaxnorm.batch_norm_train, mask=np.ones((16, 16, 1), bool)),
         partial(jaxnorm.batch_renorm, running=(0, 1)),
         partial(jaxnorm.batch_norm_step, running=(np.zeros(16), np.ones(16)), training=True),
+        partial(jaxnorm.layer_norm, scale=np.ones(16)),
+        partial(jaxnorm.rms_norm, mask=np.ones((16, 16, 1), bool)),
+        partial(jaxnorm.group_norm, num_groups=2),
+        partial(jaxnorm.instance_norm, offset=np.ones(16)),
+        lambda x: jaxnorm.group_norm(x.reshape(-1, 16), 2),
     ],
 )
 def test_only_x_is_kept_for_the_backward_pass(function, dtype):
@@ -147,12 +176,12 @@ def test_two_derivatives_in_one_argument_alone(position):
         alone = jax.grad(lambda *a: (function(*a, 1e-3) * dy).sum(), position)(*arguments)
         return alone, jax.grad(first, position)(*arguments)
 
-    assert_close(derivatives(ours), derivatives(batch_norm_plain))
+    assert_close(*(jax.jit(partial(derivatives, function))() for function in (ours, batch_norm_plain)))
 
 
 def test_an_argument_that_is_not_differentiated_adds_no_nan():
-    _, tangent = jax.jvp(lambda offset: jaxnorm.batch_norm([np.inf, 1], 0, 1, offset=offset), (0.0,), (1.0,))
-    np.testing.assert_array_equal(tangent, [1, 1])
+    _, tangent = jax.jvp(lambda offset: jaxnorm.batch_norm([np.inf] + [1] * 30, 0, 1, offset=offset), (0.0,), (1.0,))
+    np.testing.assert_array_equal(tangent, np.ones(31))
 
 
 def test_new_scalars_do_not_recompile(caplog):
@@ -167,13 +196,15 @@ def test_new_scalars_do_not_recompile(caplog):
         assert caplog.records
 
 
-def test_import_starts_no_backend_changes_no_setting_and_loads_no_extra():
+def test_importing_and_tracing_start_no_backend_change_no_setting_and_load_no_extra():
     program = """
 import sys, jax
 before = dict(jax.config.values)
 import jaxnorm
 assert before == dict(jax.config.values)
 assert not {"flax", "equinox"} & set(sys.modules)
+for function in jaxnorm.lrn, jaxnorm.layer_norm, jaxnorm.instance_norm, lambda x: jaxnorm.batch_norm_train(x)[0]:
+    jax.eval_shape(jax.grad(lambda x: function(x).sum()), jax.ShapeDtypeStruct((64, 64, 4), "float32"))
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
 print(len(jax.devices("cpu")))
 """

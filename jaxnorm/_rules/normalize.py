@@ -1,8 +1,18 @@
 """Normalization with given statistics.
 
-    y = (x - mean) / sqrt(variance) * scale + offset
+    r = variance**-0.5
+    y = (x - mean) * r * scale + offset
 
-The four parameters have the rank of `x`, and each may vary along any axes. `variance` includes epsilon.
+With each sum over the axes along which that argument is broadcast:
+
+    dx        = dy * scale * r
+    dmean     = -sum(dy * scale) * r
+    dvariance = -sum(dy * scale * (x - mean)) * r**3 / 2
+    dscale    = sum(dy * (x - mean) * r)
+    doffset   = sum(dy)
+
+`variance` includes epsilon. The mean comes as `pivot + rest`, where `rest` is at most a few deviations, so that it
+can be taken out of the sums afterwards. A part that is None counts as 0.
 """
 
 import jax.numpy as jnp
@@ -13,45 +23,48 @@ from jaxnorm import _sharding
 from jaxnorm._arrays import masked, widen
 from jaxnorm._derivatives import saving_only_arguments, with_gradient
 from jaxnorm._tuning.reductions import sums_to
+from jaxnorm._types import Affine
+
+Part = Array | None
 
 
 def _backward(
-    _: np.dtype, dy: Array, x: Array, mean: Array, variance: Array, scale: Array, offset: Array, mask: Array | None
-) -> tuple[Array | None, ...]:
-    r = lax.rsqrt(variance)
-    valid_dy, centred = masked(widen(dy), mask), masked(widen(x) - mean, mask)
+    _: np.dtype, dy: Array, x: Array, pivot: Part, rest: Part, variance: Array, scale: Array, offset: Array, mask: Part
+) -> tuple[Part, ...]:
+    def about_mean(total: Array, moment: Array) -> Array:
+        return moment if rest is None else moment - rest * total
+
+    r, valid_dy, d = lax.rsqrt(variance), masked(widen(dy), mask), masked(_less(widen(x), pivot), mask)
     # First sum along the axes that no parameter varies on. In batch norm that is all the summing.
-    shared = jnp.broadcast_shapes(mean.shape, variance.shape, scale.shape, offset.shape)
-    total, moment = sums_to((valid_dy, shared), (valid_dy * centred, shared), source=dy.dtype)
-    doffset, dscale = sums_to((total, offset.shape), (moment * r, scale.shape), source=dy.dtype)
-    dmean, dvariance = sums_to(
-        (-total * (scale * r), mean.shape), (-0.5 * (moment * r) * (scale * r) * r, variance.shape), source=dy.dtype
-    )
+    shared = jnp.broadcast_shapes(r.shape, scale.shape, offset.shape)
+    total, moment = sums_to(dy, (valid_dy, shared), (valid_dy * d, shared))
+    doffset, dscale = sums_to(dy, (total, offset.shape), (about_mean(total, moment) * r, scale.shape))
+    total, moment = sums_to(dy, (total * scale, r.shape), (moment * scale, r.shape))
+    dpivot, drest = (None if part is None else -total * r for part in (pivot, rest))
+    dvariance = -0.5 * about_mean(total, moment) * r * r * r
     dx = masked(valid_dy * (scale * r), mask)
-    return dx.astype(x.dtype), dmean, dvariance, dscale, doffset, None
+    return dx.astype(x.dtype), dpivot, drest, dvariance, dscale, doffset, None
 
 
 @with_gradient(_backward)
 def _forward(
-    dtype: np.dtype, x: Array, mean: Array, variance: Array, scale: Array, offset: Array, mask: Array | None
+    dtype: np.dtype, x: Array, pivot: Part, rest: Part, variance: Array, scale: Array, offset: Array, mask: Part
 ) -> Array:
     # Subtract first: folding the mean into the offset would cancel badly when the mean is large.
-    return masked((widen(x) - mean) * (scale * lax.rsqrt(variance)) + offset, mask).astype(dtype)
+    return masked(_less(_less(widen(x), pivot), rest) * (scale * lax.rsqrt(variance)) + offset, mask).astype(dtype)
 
 
-def apply(
-    dtype: np.dtype,
-    x: Array,
-    mean: Array,
-    variance: Array,
-    scale: Array,
-    offset: Array,
-    epsilon: Array,
-    mask: Array | None,
-) -> Array:
-    """`y`, rounded to `dtype`, and 0 where `mask` is false."""
-    x, mean, variance, scale, offset, epsilon, mask = _sharding.align(x, mean, variance, scale, offset, epsilon, mask)
-    return _forward(dtype, x, mean, variance + epsilon, scale, offset, mask)
+def _less(values: Array, part: Part) -> Array:
+    return values if part is None else values - part
 
 
-normalize = saving_only_arguments(apply)
+def apply(dtype: np.dtype, x: Array, pivot: Part, rest: Part, variance: Array, affine: Affine, mask: Part) -> Array:
+    """`y`, rounded to `dtype`, and 0 where `mask` is false. The statistics have one shape, with the rank of `x`."""
+    x, pivot, rest, variance, scale, offset, epsilon, mask = _sharding.align(x, pivot, rest, variance, *affine, mask)
+    return _forward(dtype, x, pivot, rest, variance + epsilon, scale, offset, mask)
+
+
+@saving_only_arguments
+def normalize(dtype: np.dtype, x: Array, mean: Array, variance: Array, affine: Affine, mask: Part) -> Array:
+    mean, variance = jnp.broadcast_arrays(_sharding.like(mean, x), _sharding.like(variance, x))
+    return apply(dtype, x, mean, None, variance, affine, mask)

@@ -14,11 +14,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxnorm import _sharding
-from jaxnorm._arrays import nan_if_infinite, widen
+from jaxnorm._arrays import widen
 from jaxnorm._derivatives import saving_only_arguments
 from jaxnorm._rules import normalize
-from jaxnorm._rules.statistics import Statistics, track
-from jaxnorm._types import Affine, Pool
+from jaxnorm._rules.statistics import track
+from jaxnorm._types import Affine, Pool, Statistics
 
 
 @saving_only_arguments
@@ -27,12 +27,17 @@ def standardize(
 ) -> tuple[Array, Statistics]:
     """`y`, and the statistics that `measure` has made `known`, now with their derivatives."""
     # Both rules get the same wide array: their parts of dx nearly cancel, so neither may be rounded alone.
-    d = widen(x) - _sharding.like(known.pivot, x)
+    d = widen(x) - _sharding.per_channel(known.pivot, pool, x) if pool.centred else widen(x)
     mean, variance = track(pool, known, d, mask)
 
-    shown = mask
+    # An overflowed variance must show in y, not flatten it: its remainder is NaN. An empty channel's must not be 0.
+    divisor = jnp.where(known.count > 0, jnp.fmod(variance, jnp.finfo(variance.dtype).max), 1)
+    rest, divisor = (
+        _sharding.per_channel(_sharding.per_member(value, pool.names), pool, x) for value in (mean, divisor)
+    )
     if pool.keep_padding and mask is not None:
-        shown = mask | (jnp.isfinite(d) & (known.count > 0))
-    divisor = jnp.where(known.count > 0, nan_if_infinite(variance), 1)
-    y = normalize.apply(x.dtype, d, mean, divisor, *affine, shown)
+        mask |= jnp.isfinite(d) & _sharding.per_channel(known.count > 0, pool, x)
+    y = normalize.apply(
+        x.dtype if pool.dtype is None else pool.dtype, d, None, rest if pool.centred else None, divisor, affine, mask
+    )
     return y, known._replace(mean_minus_pivot=mean, variance=variance)

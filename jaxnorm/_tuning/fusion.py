@@ -1,17 +1,20 @@
-"""Where XLA's loop fusion should stop on CPU. It otherwise recomputes a value at each of its uses."""
+"""Where XLA's fusion should stop, and where it should not."""
 
 import functools
 import math
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jax import Array, export, lax
 
 from jaxnorm import _sharding
+from jaxnorm._derivatives import known_to_be
 from jaxnorm._lowering import Target, per_target
-from jaxnorm._types import Axes
+from jaxnorm._types import Axes, Pool
 
 # XLA loops over the last axis alone, and rows shorter than this vectorise badly.
 _SHORT_ROW = 16
+_LONGEST_ROW = 16384
 
 
 def in_memory(x: Array, axes: Axes) -> Array:
@@ -26,14 +29,14 @@ def in_memory(x: Array, axes: Axes) -> Array:
     return per_target(spelling, x, transpose=transpose)[0]
 
 
-def computed_once(*values: Array) -> list[Array]:
+def computed_once(*values: Array, portable: bool = False) -> list[Array]:
     """Finish small arrays of one shape here, so that a loop over `x` does not redo their arithmetic."""
 
     def spelling(target: Target, *values: Array) -> list[Array]:
         # JAX 0.10 drops barriers before it fuses, but it does not fuse across a stack.
         return list(jnp.unstack(lax.optimization_barrier(jnp.stack(values))) if target.is_cpu else values)
 
-    return per_target(spelling, *values, transpose=spelling)
+    return list(values) if portable else per_target(spelling, *values, transpose=spelling)
 
 
 def in_long_rows(y: Array, axes: Axes) -> Array:
@@ -49,6 +52,24 @@ def _long_rows(axes: Axes, target: Target, array: Array) -> list[Array]:
         return [array]
     # The barrier keeps XLA from moving the second reshape into the loop.
     return [lax.optimization_barrier(array.reshape(*array.shape[:start], math.prod(last))).reshape(array.shape)]
+
+
+def fits_one_kernel(pool: Pool, x: Array) -> bool:
+    """Whether the statistics run over rows that a GPU holds in its registers, where a second pass is free."""
+    is_a_row = pool.axes == (x.ndim - 1,) and not pool.names and not pool.channel_groups
+    return is_a_row and not export.is_symbolic_dim(x.shape[-1]) and x.shape[-1] <= _LONGEST_ROW
+
+
+def recomputed_on_accelerator(y: Array, function: Callable[..., Array], *arrays: Array) -> Array:
+    """`y`, which equals `function(*arrays)`. An accelerator calls that, and keeps `y`'s own terms for the gradient.
+
+    XLA makes one kernel of a row norm only if no statistic leaves it. The gradient's first pass finds them again.
+    """
+
+    def spelling(target: Target, y: Array, x: Array, *others: Array) -> list[Array]:
+        return [y if target.is_cpu else function(lax.optimization_barrier(x), *others)]
+
+    return known_to_be(per_target(spelling, *lax.stop_gradient((y, *arrays)))[0], y)
 
 
 def is_whole(target: Target, array: Array) -> bool:

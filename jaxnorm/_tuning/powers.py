@@ -12,7 +12,7 @@ from jaxnorm._types import Lrn
 
 def is_cheap(exponent: float | None) -> bool:
     """Whether the power is a product of square roots. `None` stands for a traced exponent."""
-    return exponent is not None and (4 * exponent).is_integer() and 0 < exponent <= 8
+    return exponent is not None and (4 * exponent).is_integer() and 0 < exponent < 2
 
 
 def divide_by_power(static: Lrn, values: Array, base: Array, beta: Array) -> Array:
@@ -34,9 +34,7 @@ def divide_by_power(static: Lrn, values: Array, base: Array, beta: Array) -> Arr
         values *= _quarter_powers(jnp.sqrt(base), 4 - quarters) / base
     elif quarters:
         values *= _quarter_powers(lax.rsqrt(nan_if_infinite(base)), quarters)
-    for _ in range(whole):
-        values /= nan_if_infinite(base)
-    return values
+    return values / nan_if_infinite(base) if whole else values
 
 
 def _quarter_powers(root: Array, quarters: int) -> Array:

@@ -24,16 +24,18 @@ _GPU_BLOCK = 1024
 _GPU_SMALL = 2**19
 
 
-def sums_to(*requests: tuple[Array, Shape], source: np.dtype) -> Sequence[Array]:
-    """Sum each array down to the shape beside it. The arrays have one shape, and hold a gradient of dtype `source`."""
+def sums_to(dy: Array, *requests: tuple[Array, Shape]) -> Sequence[Array]:
+    """Sum each array down to the shape beside it. The arrays have one shape, and are computed from `dy`."""
     if len({shape for _, shape in requests}) > 1:
-        return [sums_to(request, source=source)[0] for request in requests]
+        return [sums_to(dy, request)[0] for request in requests]
     arrays, (shape, *_) = zip(*requests, strict=True)
     axes = tuple(axis for axis, size in enumerate(shape) if size != arrays[0].shape[axis])
-    return sums_over(axes, *arrays, block=_NARROW_BLOCK if source.itemsize < 4 else _BLOCK)
+    return sums_over(axes, *arrays, block=_NARROW_BLOCK if dy.dtype.itemsize < 4 else _BLOCK)
 
 
-def sums_over(axes: Axes, *arrays: Array, block: int = _BLOCK, gpu_block: int = 256) -> Sequence[Array]:
+def sums_over(
+    axes: Axes, *arrays: Array, block: int = _BLOCK, gpu_block: int = 256, portable: bool = False
+) -> Sequence[Array]:
     """The sums of arrays of one shape over `axes`, keeping dimensions.
 
     `block` is the most values in a partial sum on CPU, and `gpu_block` about the least on a GPU.
@@ -51,7 +53,9 @@ def sums_over(axes: Axes, *arrays: Array, block: int = _BLOCK, gpu_block: int = 
             return plainly(*arrays)
         cuttable = [axis for axis in axes if not export.is_symbolic_dim(arrays[0].shape[axis])]
         if not target.is_cpu:
-            return _in_two_kernels(arrays, axes, gpu_block) if cuttable == list(axes) else plainly(*arrays)
+            return (
+                plainly(*arrays) if export.is_symbolic_dim(arrays[0].size) else _in_two_kernels(arrays, axes, gpu_block)
+            )
         if math.prod(arrays[0].shape[axis] for axis in cuttable) >= 4:
             arrays = _block_sums(arrays, cuttable, block)
         return [_sum_in_steps(array, axes) for array in arrays]
@@ -59,7 +63,7 @@ def sums_over(axes: Axes, *arrays: Array, block: int = _BLOCK, gpu_block: int = 
     def spread(_: Target, *sums: Array) -> list[Array]:
         return jax.linear_transpose(plainly, *[array_type] * len(sums))(list(sums))
 
-    return per_target(spelling, *arrays, transpose=spread)
+    return plainly(*arrays) if portable else per_target(spelling, *arrays, transpose=spread)
 
 
 def _in_two_kernels(arrays: Sequence[Array], axes: Axes, least: int) -> list[Array]:
@@ -102,18 +106,22 @@ def _block_sums(arrays: Sequence[Array], cuttable: list[int], most: int) -> tupl
         shape = (*shape[: last[-1]], *(1,) * (len(last) - 1), math.prod(shape[last[-1] :]))
     start, stop = _best_run(shape, cuttable)
     outer, length, inner = shape[:start], math.prod(shape[start:stop]), shape[stop:]
-    block = next((size for size in range(most, 6, -1) if length % size == 0), min(length, most))
-    count = length // block
+    # A lone reduction would go to a library that needs its terms in memory, so its two halves make the pair.
+    halves = 2 if len(arrays) == 1 else 1
+    block = next((size for size in range(most, 6, -1) if length % (halves * size) == 0), min(length // halves, most))
+    count = length // (halves * block) if block else 0
 
     def cut(array: Array) -> tuple[Array, Array]:
-        body, rest = jnp.split(array.reshape(*outer, length, *inner), [count * block], start)
+        body, rest = jnp.split(array.reshape(*outer, length, *inner), [halves * block * count], start)
         # Neighbours in memory go to different blocks, so that they can share a vector.
-        return body.reshape(*outer, block, count, *inner), rest
+        return body.reshape(*outer, halves * block, count, *inner), rest
 
     def join(sums: Array, rest: Array) -> Array:
         return jnp.expand_dims(jnp.concatenate([sums, rest], start), range(start + 1, stop))
 
     bodies, rests = zip(*map(cut, arrays), strict=True)
+    if halves == 2:
+        return (join(operator.add(*_together(jnp.split(bodies[0], 2, start), [start])), rests[0]),)
     return tuple(map(join, _together(bodies, [start]), rests))
 
 

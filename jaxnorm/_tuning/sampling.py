@@ -10,17 +10,21 @@ from jaxnorm import _sharding
 from jaxnorm._lowering import Target, per_target
 from jaxnorm._tuning.fusion import is_whole
 from jaxnorm._tuning.reductions import sums_over
-from jaxnorm._types import Axes
+from jaxnorm._types import Axes, Pool
 
 # The mean of 1 value in 32, however they are picked, lies within sqrt(32) deviations of the mean of all.
 _RATE = 32
 
-# From values, their mask, the axes, and one valid value for each channel.
-Summary = Callable[[Array, Array | None, Axes, Array], Array]
+# How many devices a portable program allows for, when the type of `x` shows none.
+_UNSEEN_DEVICES = 8
+
+# From the pool, its values, their mask, and one valid value for each channel.
+Summary = Callable[[Pool, Array, Array | None, Array], Array]
 
 
-def from_sample(summary: Summary, x: Array, mask: Array | None, axes: Axes) -> Array:
-    """The `summary` of at least 1 in 32 of the valid values along `axes`."""
+def from_sample(summary: Summary, pool: Pool, x: Array, mask: Array | None) -> Array:
+    """The `summary` of at least 1 in 32 of the valid values along the pool's axes."""
+    axes = pool.axes
 
     def spelling(target: Target, x: Array, mask: Array | None = None) -> list[Array]:
         rate = float(_RATE)
@@ -36,14 +40,16 @@ def from_sample(summary: Summary, x: Array, mask: Array | None, axes: Axes) -> A
         # The first value costs no kernel, but a slice of a sharded axis moves data.
         is_at_hand = mask is None and is_whole(target, x) and x.size != 0
         first = tuple(slice(1 if axis in axes else None) for axis in range(x.ndim))
-        return [summary(x, mask, axes, x[first] if is_at_hand else largest_valid(x, mask, axes))]
+        return [summary(pool, x, mask, x[first] if is_at_hand else largest_valid(x, mask, axes))]
 
+    if pool.portable:
+        return spelling(Target(False, max(_sharding.visible_devices(x), _UNSEEN_DEVICES)), x, mask)[0]
     return per_target(spelling, x, *([] if mask is None else [mask]))[0]
 
 
-def sum_of_sample(axes: Axes, values: Array) -> Array:
+def sum_of_sample(pool: Pool, values: Array) -> Array:
     # In longer blocks a GPU would write the terms to memory first.
-    return sums_over(axes, values, gpu_block=16)[0]
+    return sums_over(pool.axes, values, gpu_block=16, portable=pool.portable)[0]
 
 
 def largest_valid(x: Array, mask: Array | None, axes: Axes) -> Array:

@@ -10,6 +10,7 @@ import math
 import operator
 from collections.abc import Iterable
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
@@ -43,6 +44,15 @@ def sliding(x: Array, window: Window) -> Array:
     reach = {axis: (before, after) for axis, before, after in window}
     padding = [reach.get(axis, (0, 0)) for axis in range(x.ndim)]
     return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, [sum(sides) + 1 for sides in padding], None, padding)
+
+
+def covers(x: Array, axis: int, before: int, after: int) -> bool:
+    return before == after == x.shape[axis] - 1
+
+
+def whole_sum(x: Array, axis: int) -> Array:
+    # XLA would divide by a broadcast array through its reciprocal, which underflows near the largest floats.
+    return lax.optimization_barrier(jnp.broadcast_to(x.sum(axis, keepdims=True), x.shape))
 
 
 def add(terms: Iterable[Array]) -> Array:

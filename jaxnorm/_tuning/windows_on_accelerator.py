@@ -9,7 +9,7 @@ from jax import Array, export, lax
 from jaxnorm import _sharding
 from jaxnorm._arrays import masked, widen
 from jaxnorm._lowering import as_written
-from jaxnorm._tuning.taps import add, offsets, padded, shifted, size, sliding
+from jaxnorm._tuning.taps import add, covers, offsets, padded, shifted, size, sliding, whole_sum
 from jaxnorm._types import Window
 
 # Up to this many values a window is unrolled.
@@ -32,6 +32,8 @@ def sum_of_products(window: Window, a: Array, b: Array, products: Array | None =
     (axis, before, after), length = window[0], a.shape[axes[0]]
     if len(window) > 1 or export.is_symbolic_dim(length):
         return as_written(lambda products: sliding(products, window), products)
+    if covers(a, *window[0]):
+        return whole_sum(products, axis)
 
     # The windows of a run of neighbours have whole blocks in common. The rest of each is added tap by tap.
     spare = _RUN - 1

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxnorm._lowering import as_written
 from jaxnorm._tuning.powers import is_cheap
-from jaxnorm._tuning.taps import add, mirrored, padded, shifted, sliding
+from jaxnorm._tuning.taps import add, covers, mirrored, padded, shifted, sliding, whole_sum
 from jaxnorm._types import Lrn, Window
 
 # Up to this width a window is unrolled. The limit bounds the size of the program.
@@ -52,8 +52,8 @@ def _sum(window: Window, fuse: bool, x: Array) -> Array:
 def _sum_along(x: Array, axis: int, before: int, after: int, narrow: Callable[[Array, int, int, int], Array]) -> Array:
     if x.size == 0:
         return x
-    if before == after == x.shape[axis] - 1:
-        return jnp.broadcast_to(x.sum(axis, keepdims=True), x.shape)
+    if covers(x, axis, before, after):
+        return whole_sum(x, axis)
     return (narrow if before + after < _UNROLLED else _wide)(x, axis, before, after)
 
 

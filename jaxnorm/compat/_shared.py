@@ -4,8 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxnorm._arguments import as_integers, as_numbers, as_scalar
-from jaxnorm._arguments import Input
+from jaxnorm._arguments import Input, Scalar, as_integers, as_numbers, as_scalar
 
 
 def of_rank(value: Input, name: str, *ranks: int) -> Array:
@@ -28,6 +27,14 @@ def check_per_channel(channels: int, **parameters: Input | None) -> None:
             raise ValueError(f"{name} must have one value for each channel, shape ({channels},), got {shape}.")
 
 
+def from_the_right(value: Input | None, name: str, x: Any) -> Any:
+    """A parameter that broadcasts as in NumPy, with the rank of `x`."""
+    if value is None:
+        return None
+    array = as_numbers(value, name)
+    return array.reshape((1,) * (x.ndim - array.ndim) + array.shape)
+
+
 def window_size(size: int, name: str) -> int:
     size = as_integers(size, name)
     if not isinstance(size, int) or size < 1:
@@ -44,5 +51,5 @@ def leaning_forward(size: int) -> tuple[int, int]:
     return (size - 1) // 2, size // 2
 
 
-def divided(alpha: Input, count: int) -> Any:
+def divided(alpha: Scalar, count: int) -> Any:
     return as_scalar(alpha, "alpha") / count

@@ -4,17 +4,16 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import as_numbers
-from jaxnorm._arguments import Input
+from jaxnorm._arguments import Input, Scalar, as_numbers
 from jaxnorm.compat._shared import check_per_channel, divided, of_rank, of_rank_at_least, window_size
 
 
 def lrn(
     x: Input,
     local_size: int = 5,
-    alpha: Input = 1.0,
-    beta: Input = 0.75,
-    k: Input = 1.0,
+    alpha: Scalar = 1.0,
+    beta: Scalar = 0.75,
+    k: Scalar = 1.0,
     norm_region: str = "ACROSS_CHANNELS",
 ) -> Array:
     """The `LRN` layer: `x * (k + alpha / n * sum(x**2))**-beta`.
@@ -38,7 +37,7 @@ def lrn(
     raise ValueError(f"norm_region must be 'ACROSS_CHANNELS' or 'WITHIN_CHANNEL', got {norm_region!r}.")
 
 
-def batch_norm(x: Input, mean_sum: Input, variance_sum: Input, scale_factor: Input, eps: Input = 1e-5) -> Array:
+def batch_norm(x: Input, mean_sum: Input, variance_sum: Input, scale_factor: Input, eps: Scalar = 1e-5) -> Array:
     """The `BatchNorm` layer at inference, from its three blobs: `(x - mean) / sqrt(variance + eps)`.
 
     `x` has shape `(N, C, ...)`, and so has the result. The first two blobs have shape `(C,)`. Divided

@@ -3,11 +3,11 @@
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import Input
+from jaxnorm._arguments import Input, Scalar
 from jaxnorm.compat._shared import of_rank
 
 
-def lrn(x: Input, bias: Input, alpha: Input, beta: Input, depth: int) -> Array:
+def lrn(x: Input, bias: Scalar, alpha: Scalar, beta: Scalar, depth: int) -> Array:
     """`x * (bias + alpha * sum(x**2))**-beta` along the last axis. `depth` is a radius.
 
     `x` has rank 4, and the result has its shape. `local_response_normalization` is a synonym.
@@ -22,7 +22,7 @@ def lrn(x: Input, bias: Input, alpha: Input, beta: Input, depth: int) -> Array:
 local_response_normalization = lrn
 
 
-def lrn_bp(x: Input, grad: Input, bias: Input, alpha: Input, beta: Input, depth: int) -> Array:
+def lrn_bp(x: Input, grad: Input, bias: Scalar, alpha: Scalar, beta: Scalar, depth: int) -> Array:
     """The gradient of `lrn`, by the formula of `jaxnorm.lrn_grad`.
 
     `x`, `grad` and the result have one shape, of rank 4. This is the true gradient. libnd4j's own

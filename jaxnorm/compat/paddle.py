@@ -3,13 +3,13 @@
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import Input
+from jaxnorm._arguments import Input, Scalar
 from jaxnorm.compat._shared import divided, leaning_back, leaning_forward, of_rank, of_rank_at_least, window_size
 
 _CHANNEL_AXIS = {"NCL": 1, "NCHW": 1, "NCDHW": 1, "NLC": -1, "NHWC": -1, "NDHWC": -1}
 
 
-def mobile_lrn(x: Input, n: int = 5, k: Input = 2.0, alpha: Input = 1e-4, beta: Input = 0.75) -> Array:
+def mobile_lrn(x: Input, n: int = 5, k: Scalar = 2.0, alpha: Scalar = 1e-4, beta: Scalar = 0.75) -> Array:
     """Paddle Mobile's `lrn`: `x * (k + alpha * sum(x**2))**-beta` over `n` channels.
 
     `x` has shape `(N, C, H, W)`, and so has the result. An even window reaches further forward.
@@ -23,7 +23,7 @@ def mobile_lrn(x: Input, n: int = 5, k: Input = 2.0, alpha: Input = 1e-4, beta: 
 
 
 def local_response_norm(
-    x: Input, size: int, alpha: Input = 1e-4, beta: Input = 0.75, k: Input = 1.0, data_format: str = "NCHW"
+    x: Input, size: int, alpha: Scalar = 1e-4, beta: Scalar = 0.75, k: Scalar = 1.0, data_format: str = "NCHW"
 ) -> Array:
     """`paddle.nn.functional.local_response_norm`: `x * (k + alpha / size * sum(x**2))**-beta`.
 

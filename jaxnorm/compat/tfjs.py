@@ -1,17 +1,17 @@
-"""TensorFlow.js. `local_response_normalization` and `batch_norm` also serve for TensorFlow's `tf.nn`."""
+"""TensorFlow.js. `local_response_normalization` also serves for TensorFlow's `tf.nn`."""
 
 import warnings
 
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import as_numbers
-from jaxnorm._arguments import Input
+from jaxnorm._arguments import Input, Scalar, as_numbers
+from jaxnorm.compat import tensorflow
 from jaxnorm.compat._shared import of_rank
 
 
 def local_response_normalization(
-    x: Input, depth_radius: int = 5, bias: Input = 1.0, alpha: Input = 1.0, beta: Input = 0.5
+    x: Input, depth_radius: int = 5, bias: Scalar = 1.0, alpha: Scalar = 1.0, beta: Scalar = 0.5
 ) -> Array:
     """`tf.localResponseNormalization`: `x * (bias + alpha * sum(x**2))**-beta` along the last axis.
 
@@ -25,7 +25,7 @@ def local_response_normalization(
 
 
 def lrn_grad(
-    x: Input, y: Input, dy: Input, depth_radius: int = 5, bias: Input = 1.0, alpha: Input = 1.0, beta: Input = 0.5
+    x: Input, y: Input, dy: Input, depth_radius: int = 5, bias: Scalar = 1.0, alpha: Scalar = 1.0, beta: Scalar = 0.5
 ) -> Array:
     """The `LRNGrad` kernel, by the formula of `jaxnorm.lrn_grad`.
 
@@ -49,7 +49,7 @@ def batch_norm(
     variance: Input,
     offset: Input | None = None,
     scale: Input | None = None,
-    variance_epsilon: Input | None = None,
+    variance_epsilon: Scalar | None = None,
 ) -> Array:
     """`tf.batchNorm`: `(x - mean) / sqrt(variance + variance_epsilon) * scale + offset`.
 
@@ -60,23 +60,12 @@ def batch_norm(
         >>> print(tfjs.batch_norm([[2, 4]], [1, 2], [1, 4], [10, 20], [3, 5], 0))
         [[13. 25.]]
     """
-    x, rank = as_numbers(x, "x"), as_numbers(mean, "mean").ndim
-
-    def with_rank_of_x(value: Input, name: str) -> Array:
-        array = as_numbers(value, name)
-        if array.ndim != rank:
-            raise ValueError(f"{name} must have the rank of mean, {rank}, got shape {array.shape}.")
-        return array if array.shape == x.shape[-1:] else array.reshape((1,) * (x.ndim - rank) + array.shape)
-
-    return jaxnorm.batch_norm(
-        x,
-        with_rank_of_x(mean, "mean"),
-        with_rank_of_x(variance, "variance"),
-        scale=None if scale is None else with_rank_of_x(scale, "scale"),
-        offset=None if offset is None else with_rank_of_x(offset, "offset"),
-        epsilon=1e-3 if variance_epsilon is None else variance_epsilon,
-        axis=-1 if x.ndim else (),
-    )
+    rank = as_numbers(mean, "mean").ndim
+    for name, value in {"variance": variance, "offset": offset, "scale": scale}.items():
+        if value is not None and len(shape := as_numbers(value, name).shape) != rank:
+            raise ValueError(f"{name} must have the rank of mean, {rank}, got shape {shape}.")
+    epsilon = 1e-3 if variance_epsilon is None else variance_epsilon
+    return tensorflow.batch_normalization(x, mean, variance, offset, scale, epsilon)
 
 
 def batch_norm2d(
@@ -85,7 +74,7 @@ def batch_norm2d(
     variance: Input,
     offset: Input | None = None,
     scale: Input | None = None,
-    variance_epsilon: Input | None = None,
+    variance_epsilon: Scalar | None = None,
 ) -> Array:
     """`batch_norm` for `x` of rank 2, with parameters of rank 1 or 2.
 
@@ -102,7 +91,7 @@ def batch_norm3d(
     variance: Input,
     offset: Input | None = None,
     scale: Input | None = None,
-    variance_epsilon: Input | None = None,
+    variance_epsilon: Scalar | None = None,
 ) -> Array:
     """`batch_norm` for `x` of rank 3, with parameters of rank 1 or 3.
 
@@ -119,7 +108,7 @@ def batch_norm4d(
     variance: Input,
     offset: Input | None = None,
     scale: Input | None = None,
-    variance_epsilon: Input | None = None,
+    variance_epsilon: Scalar | None = None,
 ) -> Array:
     """`batch_norm` for `x` of rank 4, with parameters of rank 1 or 4.
 
@@ -134,7 +123,7 @@ def batch_normalization(
     x: Input,
     mean: Input,
     variance: Input,
-    variance_epsilon: Input | None = 1e-3,
+    variance_epsilon: Scalar | None = 1e-3,
     scale: Input | None = None,
     offset: Input | None = None,
 ) -> Array:
@@ -152,7 +141,7 @@ def batch_normalization2d(
     x: Input,
     mean: Input,
     variance: Input,
-    variance_epsilon: Input | None = 1e-3,
+    variance_epsilon: Scalar | None = 1e-3,
     scale: Input | None = None,
     offset: Input | None = None,
 ) -> Array:
@@ -170,7 +159,7 @@ def batch_normalization3d(
     x: Input,
     mean: Input,
     variance: Input,
-    variance_epsilon: Input | None = 1e-3,
+    variance_epsilon: Scalar | None = 1e-3,
     scale: Input | None = None,
     offset: Input | None = None,
 ) -> Array:
@@ -188,7 +177,7 @@ def batch_normalization4d(
     x: Input,
     mean: Input,
     variance: Input,
-    variance_epsilon: Input | None = 1e-3,
+    variance_epsilon: Scalar | None = 1e-3,
     scale: Input | None = None,
     offset: Input | None = None,
 ) -> Array:

@@ -1,52 +1,42 @@
-"""Layers for Equinox. They take one example, with its channels first."""
+"""Layers for Equinox. Each norm is a subclass of Equinox's, and takes one example, with its channels first."""
 
 from jaxnorm.layers._extras import require
 
 require("equinox")
 
-from typing import Any
+from typing import Any, Literal
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import as_integers
-from jaxnorm._arguments import Axis, AxisName, Radius
+from jaxnorm import RunningStats, _averaging
+from jaxnorm._arguments import AxisName
+from jaxnorm._arrays import widen
+from jaxnorm.layers import _shared
+
+State = eqx.nn.State
+_NO_STATE: Any = object()
 
 
-class BatchNorm(eqx.nn.StatefulLayer):
-    """`jaxnorm.batch_norm_step` as a layer, for one example of shape `(input_size, ...)`.
+class BatchNorm(eqx.nn.BatchNorm):
+    """`eqx.nn.BatchNorm`, with `mode="batch"` as the default, and with a `mask`.
 
-    Map it over the batch with `jax.vmap(..., axis_name=axis_name)`. It trains on the batch's own
-    statistics, as `eqx.nn.BatchNorm(mode="batch")` does, and keeps a `RunningStats` in the `State`.
-    `eqx.nn.inference_mode` makes it apply those.
-
-    Args:
-        input_size: The number of channels.
-        axis_name: The named axis, or a tuple of them, that the batch is spread over.
-        eps: Added to the variance.
-        channelwise_affine: Whether to learn a `weight` and a `bias`.
-        momentum: The weight of the old value in the running statistics.
-        inference: Whether to apply the running statistics.
-        dtype: The dtype of `weight` and `bias`. The running statistics are float32.
+    Map it over the batch with `jax.vmap(..., axis_name=axis_name)`. In the mode `"batch"`, inference takes
+    the initial value's share out of the running statistics, so it is right from the first step. The running
+    statistics are float32 at least, whatever `dtype` is.
 
     Examples:
-        >>> layer, state = eqx.nn.make_with_state(equinox.BatchNorm)(1, "batch", momentum=0.5)
+        >>> layer, state = eqx.nn.make_with_state(equinox.BatchNorm)(1, "batch")
         >>> batched = jax.vmap(layer, in_axes=(0, None), out_axes=(0, None), axis_name="batch")
         >>> y, state = batched(jnp.array([[1.0], [5.0]]), state)
-        >>> print(y.ravel(), state.get(layer.running).variance)
-        [-1.  1.] [2.5]
+        >>> print(y.ravel(), *layer.statistics(state))
+        [-1.  1.] [3.] [4.]
     """
 
-    weight: Array | None
-    bias: Array | None
-    running: eqx.nn.StateIndex
-    inference: bool
-    axis_name: AxisName = eqx.field(static=True)
-    input_size: int = eqx.field(static=True)
-    eps: float = eqx.field(static=True)
-    momentum: float = eqx.field(static=True)
+    dtype: Any = eqx.field(static=True)
 
     def __init__(
         self,
@@ -57,40 +47,137 @@ class BatchNorm(eqx.nn.StatefulLayer):
         momentum: float = 0.99,
         inference: bool = False,
         dtype: Any = None,
+        mode: Literal["ema", "batch", "legacy"] = "batch",
     ) -> None:
-        self.weight = jnp.ones(input_size, dtype) if channelwise_affine else None
-        self.bias = jnp.zeros(input_size, dtype) if channelwise_affine else None
-        self.running = eqx.nn.StateIndex(jaxnorm.init_running(input_size))
-        self.axis_name = tuple(axis_name) if isinstance(axis_name, list) else axis_name
-        self.input_size, self.eps, self.momentum, self.inference = input_size, eps, momentum, inference
+        self.dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
+        wide = self.dtype if self.dtype.itemsize > 2 else jnp.float32
+        super().__init__(input_size, axis_name, eps, channelwise_affine, momentum, inference, wide, mode)
+        self.weight, self.bias = jax.tree.map(lambda array: array.astype(self.dtype), (self.weight, self.bias))
+
+    def statistics(self, state: State) -> RunningStats:
+        """The mean and variance that inference applies."""
+        running = RunningStats(*state.get(self._running))
+        if self.batch_counter is None:
+            return running
+        return _averaging.debiased(running, state.get(self.batch_counter), self.momentum)
 
     def __call__(
         self,
         x: Array,
-        state: eqx.nn.State,
+        state: State,
         *,
         key: Array | None = None,
         inference: bool | None = None,
         mask: Array | None = None,
-    ) -> tuple[Array, eqx.nn.State]:
+    ) -> tuple[Array, State]:
         """Return `y` and the new state. `mask` is as in `jaxnorm.batch_norm_train`; `key` is ignored."""
-        training = not (self.inference if inference is None else inference)
-        y, running = jaxnorm.batch_norm_step(
-            x,
-            state.get(self.running),
-            training=training,
-            decay=self.momentum,
-            scale=self.weight,
-            offset=self.bias,
-            epsilon=self.eps,
-            axis=0,
-            mask=mask,
-            axis_name=self.axis_name,
-        )
-        return y, state.set(self.running, running) if training else state
+        x = jnp.asarray(x)
+        if _shared.is_complex(x, self.dtype) and mask is None:
+            return super().__call__(x, state, inference=inference)
+        inference = self.inference if inference is None else inference
+        with jax.numpy_dtype_promotion("standard"):
+            is_untouched = self.weight is None and self.mode == "batch" and not inference
+            dtype = jnp.result_type(x, 1.0 if is_untouched else self.dtype if self.weight is None else self.weight)
+        options: Any = {"scale": self.weight, "offset": self.bias, "epsilon": self.eps, "axis": 0, "mask": mask}
+        if inference:
+            y = jaxnorm.batch_norm(x.astype(dtype), *self.statistics(state), **options)
+        elif self.mode == "batch":
+            y, state = self._train_on_batch(x.astype(dtype), state, options)
+        else:
+            y, state = self._train_on_average(x.astype(dtype), state, options)
+        return y.astype(dtype), state
+
+    @property
+    def _running(self) -> Any:
+        return self.batch_state_index if self.mode == "batch" else self.ema_state_index
+
+    def _normalize(self, x: Array, state: State, options: dict[str, Any]) -> tuple[Array, jaxnorm.Moments]:
+        return jaxnorm.batch_norm_train(x, axis_name=self.axis_name, **options)
+
+    def _train_on_batch(self, x: Array, state: State, options: dict[str, Any]) -> tuple[Array, State]:
+        counter: Any = self.batch_counter
+        y, moments = self._normalize(x, state, options)
+        steps = state.get(counter)
+        running, counts = _averaging.update_counted(state.get(self._running), steps, moments, self.momentum)
+        return y, state.set(self._running, tuple(running)).set(counter, jnp.where(counts, steps + 1, steps))
+
+    def _train_on_average(self, x: Array, state: State, options: dict[str, Any]) -> tuple[Array, State]:
+        flag: Any = self.ema_first_time_index
+        x, is_first = widen(x), state.get(flag)  # Widened once, so that the two parts of dx are rounded together.
+        moments = jaxnorm.batch_moments(x, axis=0, mask=options["mask"], axis_name=self.axis_name)
+        blend, running, counts = _averaging.update_seeded(state.get(self._running), is_first, moments, self.momentum)
+        y = jaxnorm.batch_norm(x, *blend, **options)
+        return y, state.set(self._running, tuple(running)).set(flag, is_first & ~counts)
 
 
-class LocalResponseNorm(eqx.Module):
+class BatchRenorm(BatchNorm):
+    """`jaxnorm.batch_renorm` with the arguments of `BatchNorm` but `mode`. Its `batch_counter` counts the steps.
+
+    Args:
+        warmup_steps: For this many training steps it is a plain batch norm. The default is CrossQ's.
+        rmax: As in `jaxnorm.batch_renorm`.
+        dmax: As in `jaxnorm.batch_renorm`.
+
+    Examples:
+        >>> layer, state = eqx.nn.make_with_state(equinox.BatchRenorm)(1, "batch", warmup_steps=0)
+        >>> batched = jax.vmap(layer, in_axes=(0, None), out_axes=(0, None), axis_name="batch")
+        >>> print(batched(jnp.array([[1.0], [5.0]]), state)[0].ravel())
+        [1. 5.]
+    """
+
+    warmup_steps: int = eqx.field(static=True)
+    rmax: float = eqx.field(static=True)
+    dmax: float = eqx.field(static=True)
+
+    def __init__(
+        self, *arguments: Any, warmup_steps: int = 100_000, rmax: float = 3.0, dmax: float = 5.0, **options: Any
+    ) -> None:
+        super().__init__(*arguments, **options, mode="batch")  # type: ignore[misc]
+        self.warmup_steps, self.rmax, self.dmax = warmup_steps, rmax, dmax
+
+    def _normalize(self, x: Array, state: State, options: dict[str, Any]) -> tuple[Array, jaxnorm.Moments]:
+        counter: Any = self.batch_counter
+        limits = _shared.limits(self, state.get(counter))
+        return jaxnorm.batch_renorm(x, self.statistics(state), axis_name=self.axis_name, **limits, **options)
+
+
+class LayerNorm(eqx.nn.LayerNorm):
+    """`eqx.nn.LayerNorm`.
+
+    Examples:
+        >>> print(equinox.LayerNorm(2)(jnp.array([9000.0, 9002.0])))
+        [-1.  1.]
+    """
+
+    def __call__(self, x: Array, state: State = _NO_STATE, *, key: Array | None = None) -> Any:
+        if _shared.is_complex(x) or x.shape != self.shape:  # Equinox has the error for a wrong shape.
+            return _with_state(super().__call__(x), state)
+        return _with_state(_normalize(self, x, range(x.ndim), range(x.ndim)), state)
+
+
+class RMSNorm(eqx.nn.RMSNorm):
+    """`eqx.nn.RMSNorm`."""
+
+    def __call__(self, x: Array, state: State = _NO_STATE, *, key: Array | None = None) -> Any:
+        if _shared.is_complex(x) or x.shape != self.shape:
+            return _with_state(super().__call__(x), state)
+        return _with_state(_normalize(self, x, range(x.ndim), range(x.ndim), centred=False), state)
+
+
+class GroupNorm(eqx.nn.GroupNorm):
+    """`eqx.nn.GroupNorm`."""
+
+    def __call__(self, x: Array, state: State = _NO_STATE, *, key: Array | None = None) -> Any:
+        if _shared.is_complex(x):
+            return _with_state(super().__call__(x), state)
+        return _with_state(_normalize(self, x, range(1, x.ndim), 0, num_groups=self.groups), state)
+
+
+def _static(default: Any) -> Any:
+    return eqx.field(default=default, static=True, converter=_shared.hashable)
+
+
+class LocalResponseNorm(_shared.with_lrn_options(eqx.Module, _static, axis=0)):  # type: ignore[misc]
     """`jaxnorm.lrn` as a layer, with the same options, except that the channels are axis 0.
 
     Examples:
@@ -98,13 +185,58 @@ class LocalResponseNorm(eqx.Module):
         [0.1429 0.125  0.0968 0.1481]
     """
 
-    depth_radius: Radius = eqx.field(default=5, static=True, converter=lambda r: as_integers(r, "depth_radius"))
-    bias: float = eqx.field(default=1.0, static=True)
-    alpha: float = eqx.field(default=1.0, static=True)
-    beta: float = eqx.field(default=0.5, static=True)
-    axis: Axis = eqx.field(default=0, static=True, converter=lambda axis: as_integers(axis, "axis"))
-
     def __call__(self, x: Array, *, key: Array | None = None) -> Array:
-        return jaxnorm.lrn(
-            x, depth_radius=self.depth_radius, bias=self.bias, alpha=self.alpha, beta=self.beta, axis=self.axis
-        )
+        return _shared.lrn(self, x)
+
+
+def deserialise_0_1(path_or_file: Any, like: Any, *, model: Any = None) -> Any:
+    """`eqx.tree_deserialise_leaves` for a file that was saved with jaxnorm 0.1, whose `BatchNorm` had no counter.
+
+    Each counter is set so high that inference applies the stored statistics unchanged.
+
+    Args:
+        path_or_file: What `eqx.tree_serialise_leaves` wrote.
+        like: A tree like the one that was saved, such as `(model, state)`.
+        model: The model, if `like` holds only its state.
+    """
+
+    def nodes(tree: Any, kind: type) -> list[Any]:
+        return [node for node in jax.tree.leaves(tree, lambda node: isinstance(node, kind)) if isinstance(node, kind)]
+
+    layers = nodes((like, model), BatchNorm)
+    if not layers:
+        raise ValueError("like holds no BatchNorm of jaxnorm's. If it is a state alone, pass its model as model=.")
+
+    def identities(indices: list[Any]) -> set[int]:
+        held = [state.get(index) for state in nodes(like, State) for index in indices]
+        return {id(leaf) for leaf in jax.tree.leaves((held, indices)) if hasattr(leaf, "dtype")}
+
+    counters = identities([layer.batch_counter for layer in layers])
+    statistics = identities([layer.batch_state_index for layer in layers])
+
+    def read(file: Any, leaf: Any) -> Any:
+        if id(leaf) in counters:
+            return jnp.full(leaf.shape, 2**30, leaf.dtype)
+        value = eqx.default_deserialise_filter_spec(file, leaf)
+        return value.astype(leaf.dtype) if id(leaf) in statistics else value
+
+    def readers(node: Any) -> Any:
+        if not isinstance(node, BatchNorm):
+            return read
+        specs = jax.tree.map(lambda _: read, node)
+        # The name of the axis was no leaf then.
+        return eqx.tree_at(lambda layer: layer.axis_name, specs, lambda _, name: name, is_leaf=lambda n: n is None)
+
+    filter_spec = jax.tree.map(readers, like, is_leaf=lambda node: isinstance(node, BatchNorm))
+    return eqx.tree_deserialise_leaves(path_or_file, like, filter_spec)
+
+
+def _normalize(layer: Any, x: Array, reduced: Any, features: Any, **options: Any) -> Array:
+    dtype = x.dtype if jnp.issubdtype(x.dtype, jnp.floating) else float
+    return _shared.own_statistics(
+        x, layer.weight, layer.bias, dtype=dtype, reduced=reduced, features=features, epsilon=layer.eps, **options
+    )
+
+
+def _with_state(y: Array, state: State) -> Any:
+    return y if state is _NO_STATE else (y, state)

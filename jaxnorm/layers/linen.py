@@ -1,25 +1,27 @@
-"""Layers for `flax.linen`."""
+"""Layers for `flax.linen`. Each norm is a subclass of Flax's, with its arguments, variables and output dtype.
+
+`use_fast_variance` changes nothing, since the variance is both fast and accurate. Reductions are always in float32
+or wider; `force_float32_reductions` sets only the dtype that the running statistics start in.
+"""
 
 from jaxnorm.layers._extras import require
 
 require("flax")
+
+from typing import Any
 
 import flax.linen as nn
 import jax.numpy as jnp
 from flax.linen.dtypes import canonicalize_dtype
 from jax import Array
 
-import jaxnorm
-from jaxnorm import _checks
-from jaxnorm._arguments import Axis, Radius
-from jaxnorm.layers import _flax
+from jaxnorm import RunningStats
+from jaxnorm._arguments import Axis
+from jaxnorm.layers import _shared
 
 
 class BatchNorm(nn.BatchNorm):
-    """`flax.linen.BatchNorm`, with its arguments, variables and output dtype, on jaxnorm's functions.
-
-    `use_fast_variance` changes nothing, since the variance is both fast and accurate. Reductions are
-    always in float32 or wider; `force_float32_reductions` sets only the dtype of the statistics.
+    """`flax.linen.BatchNorm`.
 
     Examples:
         >>> layer, x = linen.BatchNorm(use_running_average=False, momentum=0.5), jnp.array([[1.0], [5.0]])
@@ -30,34 +32,89 @@ class BatchNorm(nn.BatchNorm):
 
     @nn.compact
     def __call__(self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None) -> Array:
-        training = not nn.merge_param("use_running_average", self.use_running_average, use_running_average)
-        x = jnp.asarray(x)
-        shape = _checks.channel_shape(x, _checks.axes(self.axis, x))
-        state_dtype = jnp.float32 if self.force_float32_reductions else self.param_dtype
-        mean = self.variable("batch_stats", "mean", jnp.zeros, shape, state_dtype)
-        var = self.variable("batch_stats", "var", jnp.ones, shape, state_dtype)
-        scale = self.param("scale", self.scale_init, shape, self.param_dtype) if self.use_scale else None
-        bias = self.param("bias", self.bias_init, shape, self.param_dtype) if self.use_bias else None
+        if _is_complex(self, x):
+            return super().__call__(x, use_running_average, mask=mask)
+        return _batch_norm(self, x, _is_training(self, use_running_average), mask)
 
-        # `init` runs outside the named axis, and may be given a single example.
-        initializing = self.is_initializing()
-        y, running = _flax.batch_norm(
-            self,
-            x,
-            jaxnorm.RunningStats(mean.value, var.value),
-            scale,
-            bias,
-            mask=mask,
-            training=training and not (initializing and len(shape) == x.ndim),
-            axis_name=None if initializing else self.axis_name,
-            dtype=canonicalize_dtype(x, scale, bias, dtype=self.dtype),
-        )
-        if training and not initializing:
-            mean.value, var.value = running
+
+class BatchRenorm(nn.BatchNorm):
+    """`jaxnorm.batch_renorm` with the arguments of `flax.linen.BatchNorm`, and `steps` among its `batch_stats`.
+
+    Attributes:
+        warmup_steps: For this many training steps it is a plain batch norm. The default is CrossQ's.
+        rmax: As in `jaxnorm.batch_renorm`.
+        dmax: As in `jaxnorm.batch_renorm`.
+
+    Examples:
+        >>> layer, x = linen.BatchRenorm(use_running_average=False, warmup_steps=0), jnp.array([[1.0], [5.0]])
+        >>> y, state = layer.apply(layer.init(jax.random.key(0), x), x, mutable="batch_stats")
+        >>> print(y.ravel(), state["batch_stats"]["steps"])
+        [1. 5.] 1
+    """
+
+    warmup_steps: int = 100_000
+    rmax: float = 3.0
+    dmax: float = 5.0
+
+    @nn.compact
+    def __call__(self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None) -> Array:
+        training = _is_training(self, use_running_average)
+        steps = self.variable("batch_stats", "steps", jnp.zeros, (), jnp.int32)
+        y = _batch_norm(self, x, training, mask, **_shared.limits(self, steps.value))
+        if training and not self.is_initializing():
+            steps.value += 1
         return y
 
 
-class LocalResponseNorm(nn.Module):
+class LayerNorm(nn.LayerNorm):
+    """`flax.linen.LayerNorm`.
+
+    Examples:
+        >>> print(linen.LayerNorm().init_with_output(jax.random.key(0), jnp.array([9000.0, 9002.0]))[0])
+        [-1.  1.]
+    """
+
+    @nn.compact
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        if _is_complex(self, x):
+            return super().__call__(x, mask=mask)
+        return _normalize(self, x, mask, self.reduction_axes, self.feature_axes)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`flax.linen.RMSNorm`."""
+
+    @nn.compact
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        if _is_complex(self, x):
+            return super().__call__(x, mask=mask)
+        return _normalize(self, x, mask, self.reduction_axes, self.feature_axes, centred=False)
+
+
+class GroupNorm(nn.GroupNorm):
+    """`flax.linen.GroupNorm`. Its mask may also broadcast over the channels."""
+
+    @nn.compact
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        one_is_given = (self.num_groups is None) != (self.group_size is None)
+        # Flax has the errors for groups that are given twice, or that do not fit.
+        if _is_complex(self, x) or not one_is_given or x.shape[-1] % (self.group_size or 1):
+            return super().__call__(x, mask=mask)
+        num_groups = self.num_groups if self.group_size is None else x.shape[-1] // self.group_size
+        return _normalize(self, x, mask, _shared.group_axes(self.reduction_axes, x), -1, num_groups=num_groups)
+
+
+class InstanceNorm(nn.InstanceNorm):
+    """`flax.linen.InstanceNorm`."""
+
+    @nn.compact
+    def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
+        if _is_complex(self, x):
+            return super().__call__(x, mask=mask)
+        return _normalize(self, x, mask, _shared.instance_axes(self.feature_axes, x), self.feature_axes)
+
+
+class LocalResponseNorm(_shared.with_lrn_options(nn.Module)):  # type: ignore[misc]
     """`jaxnorm.lrn` as a layer, with the same options. It has no variables.
 
     Examples:
@@ -65,13 +122,61 @@ class LocalResponseNorm(nn.Module):
         [0.1429 0.125  0.0968 0.1481]
     """
 
-    depth_radius: Radius = 5
-    bias: float = 1.0
-    alpha: float = 1.0
-    beta: float = 0.5
-    axis: Axis = -1
-
     def __call__(self, x: Array) -> Array:
-        return jaxnorm.lrn(
-            x, depth_radius=self.depth_radius, bias=self.bias, alpha=self.alpha, beta=self.beta, axis=self.axis
-        )
+        return _shared.lrn(self, x)
+
+
+def _is_complex(layer: Any, x: Array) -> bool:
+    return _shared.is_complex(jnp.asarray(x), layer.dtype, layer.param_dtype)
+
+
+def _is_training(layer: Any, use_running_average: bool | None) -> bool:
+    return not nn.merge_param("use_running_average", layer.use_running_average, use_running_average)
+
+
+def _parameters(layer: Any, x: Array, features: Axis) -> tuple[Array | None, Array | None, Any]:
+    """The scale, the bias and the dtype of the output."""
+    shape = _shared.feature_shape(features, x)
+    scale = layer.param("scale", layer.scale_init, shape, layer.param_dtype) if layer.use_scale else None
+    bias = layer.param("bias", layer.bias_init, shape, layer.param_dtype) if getattr(layer, "use_bias", False) else None
+    if not layer.force_float32_reductions:
+        scale, bias = (None if p is None else jnp.asarray(p, layer.param_dtype) for p in (scale, bias))
+    return scale, bias, canonicalize_dtype(x, scale, bias, dtype=layer.dtype)
+
+
+def _normalize(layer: Any, x: Array, mask: Array | None, reduced: Axis, features: Axis, **options: Any) -> Array:
+    x = jnp.asarray(x)
+    scale, bias, dtype = _parameters(layer, x, features)
+    options |= {"epsilon": layer.epsilon, "axis_name": layer.axis_name, "index_groups": layer.axis_index_groups}
+    return _shared.own_statistics(x, scale, bias, mask, dtype=dtype, reduced=reduced, features=features, **options)
+
+
+def _batch_norm(layer: Any, x: Array, training: bool, mask: Array | None, **limits: Any) -> Array:
+    x = jnp.asarray(x)
+    shape = _shared.feature_shape(layer.axis, x)
+    state_dtype = jnp.float32 if layer.force_float32_reductions else layer.param_dtype
+    mean = layer.variable("batch_stats", "mean", jnp.zeros, shape, state_dtype)
+    var = layer.variable("batch_stats", "var", jnp.ones, shape, state_dtype)
+    scale, bias, dtype = _parameters(layer, x, layer.axis)
+
+    # `init` runs outside the named axis, and may be given a single example.
+    initializing = layer.is_initializing()
+    y, running = _shared.batch_statistics(
+        x,
+        RunningStats(mean.value, var.value),
+        scale,
+        bias,
+        mask,
+        dtype=dtype,
+        statistics_dtype=layer.dtype or x.dtype,
+        training=training and not (initializing and len(shape) == x.ndim),
+        features=layer.axis,
+        epsilon=layer.epsilon,
+        decay=layer.momentum,
+        axis_name=None if initializing else layer.axis_name,
+        index_groups=layer.axis_index_groups,
+        **limits,
+    )
+    if training and not initializing:
+        mean.value, var.value = running
+    return y

@@ -1,0 +1,80 @@
+"""Group norm and instance norm: statistics over the positions of one example."""
+
+from __future__ import annotations
+
+from jax import Array
+
+from jaxnorm import _checks
+from jaxnorm._arguments import Axis, AxisName, Count, Input, Mask, NonNegative, jitted
+from jaxnorm._core import per_example
+
+
+@jitted
+def group_norm(
+    x: Input,
+    num_groups: Count,
+    *,
+    scale: Input | None = None,
+    offset: Input | None = None,
+    epsilon: NonNegative = 1e-5,
+    axis: Axis = -1,
+    batch_axis: Axis = 0,
+    mask: Mask | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """Normalize each group of adjacent channels in each example (Wu and He, 2018).
+
+        y = (x - mean) / sqrt(variance + epsilon) * scale + offset
+
+    The statistics run over a group's channels, and over every axis but `axis` and `batch_axis`.
+    `scale`, `offset`, `epsilon` and `mask` are as in `layer_norm`.
+
+    Args:
+        x: An array of any shape.
+        num_groups: A number that divides the number of channels.
+        axis: The channel axis.
+        batch_axis: The axis that holds the examples, a tuple of them, or `()` for a single example.
+        axis_name: A named axis of `shard_map`, `pmap` or `vmap`, or a tuple of them, that the
+            statistics also run over, such as a sharded sequence. Under plain `jit`, leave it out.
+
+    Returns:
+        `y`, with the shape and dtype of `x`.
+
+    Examples:
+        >>> print(jaxnorm.group_norm([[1, 3, 10, 30]], 2, epsilon=0))
+        [[-1.  1. -1.  1.]]
+    """
+    x = _checks.real(x, "x")
+    channels = _checks.axes(axis, x)
+    pool = _checks.example_pool(x, channels, batch_axis, axis_name, num_groups)
+    return per_example(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
+
+
+@jitted
+def instance_norm(
+    x: Input,
+    *,
+    scale: Input | None = None,
+    offset: Input | None = None,
+    epsilon: NonNegative = 1e-5,
+    axis: Axis = -1,
+    batch_axis: Axis = 0,
+    mask: Mask | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """Normalize each channel of each example (Ulyanov, Vedaldi and Lempitsky, 2016).
+
+    This is `group_norm` with one channel in each group, and has its options. `axis` may be a tuple.
+
+    Returns:
+        `y`, with the shape and dtype of `x`.
+
+    Examples:
+        >>> print(jaxnorm.instance_norm([[[1, 10], [3, 30]]], epsilon=0))
+        [[[-1. -1.]
+          [ 1.  1.]]]
+    """
+    x = _checks.real(x, "x")
+    channels = _checks.axes(axis, x)
+    pool = _checks.example_pool(x, channels, batch_axis, axis_name)
+    return per_example(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))

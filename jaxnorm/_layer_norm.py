@@ -1,0 +1,81 @@
+"""Layer norm and RMS norm: statistics over the channels."""
+
+from __future__ import annotations
+
+from jax import Array
+
+from jaxnorm import _checks
+from jaxnorm._arguments import Axis, AxisName, Input, Mask, NonNegative, jitted
+from jaxnorm._core import per_example
+
+
+@jitted
+def layer_norm(
+    x: Input,
+    *,
+    scale: Input | None = None,
+    offset: Input | None = None,
+    epsilon: NonNegative = 1e-5,
+    axis: Axis = -1,
+    mask: Mask | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """Normalize each position by the mean and variance of its channels (Ba, Kiros and Hinton, 2016).
+
+        y = (x - mean) / sqrt(variance + epsilon) * scale + offset
+
+    `scale` and `offset` are each a scalar, or have exactly the shape of the channel axes, or have the
+    rank of `x` and broadcast to it. In the last form they may differ for each example.
+
+    Args:
+        x: An array of any shape.
+        scale: The factor, often called gamma or weight. 1 by default.
+        offset: The shift, often called beta or bias. 0 by default.
+        epsilon: A scalar, 0 or more.
+        axis: The channel axis, or a tuple of them. They count in the order that they have in `x`.
+        mask: Booleans with the rank of `x` that broadcast to it. False positions are left out of the
+            statistics, come out as 0 and get a gradient of 0, whatever they hold.
+        axis_name: A named axis of `shard_map`, `pmap` or `vmap`, or a tuple of them, that the
+            channels are spread over. Under plain `jit`, leave it out.
+
+    Returns:
+        `y`, with the shape and dtype of `x`.
+
+    Examples:
+        >>> print(jaxnorm.layer_norm([9000, 9001, 9002, 9003]))
+        [-1.3416 -0.4472  0.4472  1.3416]
+    """
+    x = _checks.real(x, "x")
+    channels = _checks.axes(axis, x)
+    pool = _checks.row_pool(x, channels, axis_name, centred=True)
+    return per_example(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
+
+
+@jitted
+def rms_norm(
+    x: Input,
+    *,
+    scale: Input | None = None,
+    offset: Input | None = None,
+    epsilon: NonNegative = 1e-5,
+    axis: Axis = -1,
+    mask: Mask | None = None,
+    axis_name: AxisName = None,
+) -> Array:
+    """Divide each position by the root mean square of its channels (Zhang and Sennrich, 2019).
+
+        y = x / sqrt(mean(x**2) + epsilon) * scale + offset
+
+    The arguments are those of `layer_norm`.
+
+    Returns:
+        `y`, with the shape and dtype of `x`.
+
+    Examples:
+        >>> print(jaxnorm.rms_norm([300, 400, -300, 400]))
+        [ 0.8485  1.1314 -0.8485  1.1314]
+    """
+    x = _checks.real(x, "x")
+    channels = _checks.axes(axis, x)
+    pool = _checks.row_pool(x, channels, axis_name, centred=False)
+    return per_example(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))

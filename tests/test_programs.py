@@ -1,0 +1,145 @@
+"""Each trick of the CPU tuning has a bound here, on the compiled program, that fails without it."""
+
+import dataclasses
+import re
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxnorm
+from benchmarks import hlo
+
+pytestmark = pytest.mark.usefixtures("optimized")
+with_barriers = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Earlier JAX drops barriers before it fuses.")
+
+
+@dataclasses.dataclass
+class Program:
+    """Forward and backward. Sizes are in float32 arrays of the shape of x."""
+
+    kernels: int
+    loops: list[hlo.Kernel]  # The kernels that read or write a large array.
+    passes: float
+    temporaries: float
+
+    @property
+    def operations(self):
+        return [operation for loop in self.loops for operation in loop.operations]
+
+    @property
+    def shortest_row(self):
+        return min(loop.shape[-1] for loop in self.loops)
+
+
+def compiled(function, shape, dtype="float32"):
+    def both_ways(x, dy):
+        y, pullback = jax.vjp(function, x)
+        return y, pullback(dy)
+
+    x = jax.ShapeDtypeStruct(shape, dtype)
+    program = jax.jit(both_ways).lower(x, x).compile()
+    kernels, size = hlo.kernels(program.as_text()), 4 * x.size
+    return Program(
+        len(kernels),
+        [kernel for kernel in kernels if kernel.bytes > 0.4 * size],
+        sum(kernel.bytes for kernel in kernels) / size,
+        program.memory_analysis().temp_size_in_bytes / size,
+    )
+
+
+def train(x, **options):
+    return jaxnorm.batch_norm_train(x, **options)[0]
+
+
+IMAGES = (32, 28, 28, 32)
+LAST, FIRST = (8, 27, 27, 64), (8, 64, 27, 27)
+lrn = partial(jaxnorm.lrn, depth_radius=2, beta=0.75)
+
+
+@pytest.mark.parametrize("shape", [IMAGES, (128, 4096)])
+def test_a_sampled_pivot_and_block_sums_leave_four_loops(shape):
+    program = compiled(train, shape)
+    assert len(program.loops) == 4
+    assert program.kernels <= 18
+    assert program.passes < 9.5
+    assert program.temporaries < 0.3
+    # Arithmetic on per-channel values is done once, outside these loops.
+    assert len(program.operations) <= 72
+
+
+def test_a_mask_costs_no_pass():
+    assert compiled(partial(train, mask=np.arange(32 * 28 * 28).reshape(32, 28, 28, 1) % 3 > 0), IMAGES).passes < 10
+
+
+def test_a_named_vmap_sums_its_gradients_when_they_are_small():
+    assert compiled(jax.vmap(partial(train, axis=0, axis_name="i"), axis_name="i"), (32, 32, 28, 28)).passes < 9.5
+
+
+def test_a_16_bit_gradient_is_summed_in_shorter_blocks():
+    loops = compiled(train, IMAGES, "bfloat16").loops
+    assert sorted(32 * 28 * 28 // loop.shape[0] for loop in loops if "reduce" in loop.operations) == [8, 14]
+
+
+def test_short_rows_are_merged_for_the_sums():
+    loops = compiled(partial(train, axis=1), (32, 128, 14, 14)).loops
+    assert {loop.shape[-1] for loop in loops if "reduce" in loop.operations} == {14 * 14}
+
+
+@with_barriers
+def test_short_rows_are_merged_for_y_and_dx():
+    assert compiled(partial(train, axis=1), (32, 128, 14, 14)).shortest_row == 14 * 14
+    assert compiled(partial(lrn, axis=1), FIRST).shortest_row == 27 * 27
+
+
+@with_barriers
+def test_stacked_layers_do_not_redo_each_others_arithmetic():
+    one, four = (compiled(function, IMAGES) for function in (train, lambda x: train(train(train(train(x))))))
+    assert len(four.operations) <= 4 * len(one.operations)
+
+
+def test_long_sums_take_one_axis_at_a_time():
+    text = jax.jit(partial(jaxnorm.batch_moments, axis=1)).lower(jnp.ones((30, 2, 30, 30))).as_text()
+    sums = re.findall(r"across dimensions = \[(.*?)\] : \(tensor<([\dx]+)xf32>", text)
+    assert max(sum(shape.split("x")[int(axis)] != "1" for axis in axes.split(",")) for axes, shape in sums) == 1
+
+
+@pytest.mark.parametrize(
+    ("function", "loops"),
+    [
+        (jaxnorm.layer_norm, 4),
+        (jaxnorm.rms_norm, 4),
+        (jaxnorm.instance_norm, 4),
+        (partial(jaxnorm.group_norm, num_groups=32), 4),
+    ],
+    ids=["layer", "rms", "instance", "group"],
+)
+def test_the_other_norms_write_no_large_temporary(function, loops):
+    program = compiled(function, (4, 256, 768))
+    assert len(program.loops) == loops
+    assert program.temporaries < 0.3
+
+
+@pytest.mark.parametrize(
+    ("options", "shape", "loops", "temporaries"),
+    [({}, LAST, 6, 2.1), ({"axis": 1}, FIRST, 3, 1.0), ({"depth_radius": 16}, LAST, 11, 2.5)],
+    ids=["channels last", "channels first", "wide"],
+)
+def test_lrn_recomputes_its_terms_and_keeps_its_window_sums_as_written(options, shape, loops, temporaries):
+    program = compiled(partial(lrn, **options), shape)
+    assert len(program.loops) <= loops
+    assert program.temporaries <= temporaries + 0.005
+    # Two roots for y, two for the pulls, and two again for dx.
+    assert program.operations.count("sqrt") == 6
+    assert not {"power", "exponential"} & set(program.operations)
+
+
+def test_a_box_writes_the_sums_along_its_first_axis():
+    assert len(compiled(partial(lrn, depth_radius=1, axis=(1, 2)), LAST).loops) <= 8
+
+
+def test_a_wide_window_is_summed_in_two_levels():
+    text = jax.jit(partial(lrn, depth_radius=24)).lower(jnp.ones(LAST)).as_text()
+    assert text.count("window_dimensions = array<i64: 1, 1, 1, 7>") == 2
