@@ -2,29 +2,36 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
-CORE := $(addprefix tests/test_,$(addsuffix .py,lrn batch_norm training accuracy state transforms))
-# The core's tests see one device, and the others eight.
-run_tests = TEST_DEVICES=1 $(1)/pytest -q -n 2 $(CORE) && $(1)/pytest -q -n 2 $(addprefix --ignore=,$(CORE))
+CORE := $(addprefix tests/test_,$(addsuffix .py,lrn batch_norm training per_example accuracy state transforms))
+PYTEST := pytest -q -n 2
+# Behaviour that JAX has announced as its next default.
+UPGRADES := $(addprefix JAX_,$(addsuffix =1,REMAT3 SCAN3 CUSTOM_VJP3 CUSTOM_JVP3 REMAT_BARRIER_NO_COTANGENTS))
 # Keep freed memory in the process, or page faults on fresh outputs take most of everyone's time.
 STEADY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 MALLOC_ARENA_MAX=1
 
-.PHONY: demo test test-accelerator test-oldest test-newest test-package lint docs notebooks
-.PHONY: bench accuracy conformance port gpu
+.PHONY: demo test test-accelerator test-oldest test-newest test-upgrades test-deployment test-package lint docs notebooks
+.PHONY: bench accuracy conformance port h100 gpu
 
 demo: .venv/demo.done
 	$(BIN)/python examples/digits.py
 
 test: .venv/test.done
-	@$(call run_tests,$(BIN))
+	$(BIN)/$(PYTEST)
 
 test-accelerator: .venv/test.done
-	JAXNORM_FORMULATION=accelerator $(BIN)/pytest -q -n 2 $(CORE)
+	JAXNORM_FORMULATION=accelerator $(BIN)/$(PYTEST) $(CORE)
 
 test-oldest: .venv-oldest/done
-	@$(call run_tests,.venv-oldest/bin)
+	.venv-oldest/bin/$(PYTEST)
 
 test-newest: .venv-newest/done
-	@$(call run_tests,.venv-newest/bin)
+	.venv-newest/bin/$(PYTEST)
+
+test-upgrades: .venv-newest/done
+	$(UPGRADES) .venv-newest/bin/$(PYTEST) $(addprefix tests/test_,transforms.py training.py)
+
+test-deployment: .venv-deploy/done
+	.venv-deploy/bin/$(PYTEST) tests/deployment
 
 test-package: .venv/uv.done
 	UV=$(abspath $(BIN)/uv) bash tests/package.sh
@@ -55,12 +62,16 @@ conformance: .venv-peers/done
 
 port: .venv-peers/done
 	$(PEERS)/python examples/resnet18.py
+	$(PEERS)/python examples/wav2vec2.py
 
-# Installs nothing. It needs jax, flax, torch, pytest, pytest-xdist, chex and hypothesis.
+h100: .venv-h100/done
+	JAX_PLATFORMS=cpu .venv-h100/bin/python -m benchmarks.h100 $(or $(ARGS),--output docs/h100.md)
+
+# Installs nothing. It needs jax, flax, equinox, torch, pytest, pytest-xdist, chex and hypothesis.
 gpu: export XLA_PYTHON_CLIENT_PREALLOCATE=false
 gpu:
 	@$(PYTHON) -c "import jax, sys; sys.exit(jax.default_backend() != 'gpu' and 'JAX finds no GPU.')"
-	TEST_DEVICES=1 $(PYTHON) -m pytest -q -n 8 $(CORE)
+	$(PYTHON) -m pytest -q -n 8 $(CORE)
 	$(PYTHON) -m benchmarks --gpu --peers torch $(ARGS)
 
 .venv/uv.done:
@@ -82,6 +93,16 @@ NEWEST_PYTHON ?= >=3.12
 .venv-newest/done: pyproject.toml .venv/uv.done
 	$(BIN)/uv venv -q --clear --python "$(NEWEST_PYTHON)" $(@D)
 	$(BIN)/uv pip install -q --python $(@D) -e . --group test
+	touch $@
+
+.venv-h100/done: pyproject.toml .venv/uv.done
+	$(BIN)/uv venv -q --clear --python "$(NEWEST_PYTHON)" $(@D)
+	$(BIN)/uv pip install -q --python $(@D) -e . --group h100
+	touch $@
+
+.venv-deploy/done: pyproject.toml .venv/uv.done
+	$(BIN)/uv venv -q --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install -q --python $(@D) -e . --group deploy
 	touch $@
 
 # With pip, which honours a configured source for PyTorch's CPU build.

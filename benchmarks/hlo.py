@@ -44,9 +44,8 @@ def kernels(text):
         sizes = {name: _bytes(entry[name].type) for name in instruction.operands}
         body = {instruction.name: instruction}
         if instruction.operation == "fusion":
-            body = computations[re.search(r"calls=%?([^\s,]+)", instruction.attributes)[1]]
-            parameters = {int(i.operands[0]): i for i in body.values() if i.operation == "parameter"}
-            sizes = {name: _bytes_used(parameters[n], body) for n, name in enumerate(instruction.operands)}
+            body = _body(instruction, computations)
+            sizes = {name: _bytes_read(instruction, name, computations) for name in instruction.operands}
         # A library call's second result is scratch space.
         result = instruction.type.split("]")[0] + "]" if instruction.operation == "custom-call" else instruction.type
         operations = [step.operation for step in body.values()]
@@ -73,13 +72,23 @@ def _computations(text):
     return {name: dict(instructions(body)) for name, body in found}
 
 
-def _bytes_used(array, body):
+def _body(fusion, computations):
+    return computations[re.search(r"calls=%?([^\s,]+)", fusion.attributes)[1]]
+
+
+def _bytes_read(fusion, operand, computations):
+    body, position = _body(fusion, computations), [str(fusion.operands.index(operand))]
+    parameter = next(i for i in body.values() if i.operation == "parameter" and i.operands == position)
+    return _bytes_used(parameter, body, computations)
+
+
+def _bytes_used(array, body, computations):
     def taken(user):
         if user.operation in ("slice", "dynamic-slice", "gather") and user.operands[0] == array.name:
             return _values(user.type) / _values(array.type) * _bytes(array.type)
         if user.operation in ("bitcast", "convert", "transpose"):
-            return _bytes_used(user, body) / _bytes(user.type) * _bytes(array.type)
-        return _bytes(array.type)
+            return _bytes_used(user, body, computations) / _bytes(user.type) * _bytes(array.type)
+        return _bytes_read(user, array.name, computations) if user.operation == "fusion" else _bytes(array.type)
 
     users = [instruction for instruction in body.values() if array.name in instruction.operands]
     return min(_bytes(array.type), round(sum(map(taken, users)))) if users else _bytes(array.type)

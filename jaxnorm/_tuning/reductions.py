@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,12 +15,25 @@ from jaxnorm._lowering import Target, per_target
 from jaxnorm._tuning.fusion import is_whole
 from jaxnorm._types import Axes, Shape
 
-# LLVM unrolls a sum of up to this many terms, and can then vectorise the loop around it.
-_BLOCK = 14
+
+class Blocks(NamedTuple):
+    """How a long sum is cut into partial sums."""
+
+    # The most terms in one. LLVM unrolls up to 14, and can then vectorise the loop around them.
+    on_cpu: int = 14
+    # About how many to make, so that enough threads run, and the fewest terms in one.
+    on_gpu: tuple[int, int] = (2**15, 256)
+
+
+# With fewer partial sums XLA writes the gradient of a ReLU to memory before it adds it up.
+_GRADIENT = Blocks(on_gpu=(3 * 2**15, 128))
 # A 16-bit gradient brings the casts of the layers after it into the loop, so fewer terms fit.
-_NARROW_BLOCK = 8
-# XLA adds up to about this many rows in one GPU kernel.
-_GPU_BLOCK = 1024
+_NARROW_GRADIENT = _GRADIENT._replace(on_cpu=8)
+# A sample is small, so its partial sums can be short.
+SAMPLE = Blocks(on_gpu=(2**15, 16))
+_VALUES = Blocks()
+# XLA adds up to this many rows in one GPU kernel.
+_GPU_BLOCK = 4096
 # Below this many values, a second kernel costs a GPU more than it saves.
 _GPU_SMALL = 2**19
 
@@ -30,16 +44,11 @@ def sums_to(dy: Array, *requests: tuple[Array, Shape]) -> Sequence[Array]:
         return [sums_to(dy, request)[0] for request in requests]
     arrays, (shape, *_) = zip(*requests, strict=True)
     axes = tuple(axis for axis, size in enumerate(shape) if size != arrays[0].shape[axis])
-    return sums_over(axes, *arrays, block=_NARROW_BLOCK if dy.dtype.itemsize < 4 else _BLOCK)
+    return sums_over(axes, *arrays, blocks=_NARROW_GRADIENT if dy.dtype.itemsize < 4 else _GRADIENT)
 
 
-def sums_over(
-    axes: Axes, *arrays: Array, block: int = _BLOCK, gpu_block: int = 256, portable: bool = False
-) -> Sequence[Array]:
-    """The sums of arrays of one shape over `axes`, keeping dimensions.
-
-    `block` is the most values in a partial sum on CPU, and `gpu_block` about the least on a GPU.
-    """
+def sums_over(axes: Axes, *arrays: Array, blocks: Blocks = _VALUES, portable: bool = False) -> Sequence[Array]:
+    """The sums of arrays of one shape over `axes`, keeping dimensions."""
     if not axes:
         return arrays
     array_type = jax.typeof(arrays[0])
@@ -54,10 +63,12 @@ def sums_over(
         cuttable = [axis for axis in axes if not export.is_symbolic_dim(arrays[0].shape[axis])]
         if not target.is_cpu:
             return (
-                plainly(*arrays) if export.is_symbolic_dim(arrays[0].size) else _in_two_kernels(arrays, axes, gpu_block)
+                plainly(*arrays)
+                if export.is_symbolic_dim(arrays[0].size)
+                else _in_two_kernels(arrays, axes, *blocks.on_gpu)
             )
         if math.prod(arrays[0].shape[axis] for axis in cuttable) >= 4:
-            arrays = _block_sums(arrays, cuttable, block)
+            arrays = _block_sums(arrays, cuttable, blocks.on_cpu)
         return [_sum_in_steps(array, axes) for array in arrays]
 
     def spread(_: Target, *sums: Array) -> list[Array]:
@@ -66,12 +77,12 @@ def sums_over(
     return plainly(*arrays) if portable else per_target(spelling, *arrays, transpose=spread)
 
 
-def _in_two_kernels(arrays: Sequence[Array], axes: Axes, least: int) -> list[Array]:
+def _in_two_kernels(arrays: Sequence[Array], axes: Axes, partials: int, least: int) -> list[Array]:
     """A GPU merges sibling sums into one kernel, but would then finish each long one in a kernel of its own."""
     shape = arrays[0].shape
     run = max(_runs(shape, axes), key=lambda run: math.prod(shape[axis] for axis in run))
     outer, length, inner = shape[: run[0]], math.prod(shape[axis] for axis in run), shape[run[-1] + 1 :]
-    most = min(max(length // 64, least), _GPU_BLOCK)  # With fewer blocks too few threads run.
+    most = min(max(arrays[0].size // partials, least), _GPU_BLOCK)
     block = next((n for n in range(most, most // 4, -1) if length % n == 0), length) if inner else length
     if arrays[0].size < _GPU_SMALL or block == math.prod(shape[axis] for axis in axes):
         return [array.sum(axes, keepdims=True) for array in arrays]
@@ -131,7 +142,7 @@ def _best_run(shape: tuple[int, ...], cuttable: list[int]) -> tuple[int, int]:
     def merit(run: list[int]) -> tuple[float, int]:
         length = math.prod(shape[axis] for axis in run)
         # Blocks of the last axes need room beside them for a vector.
-        return min(length / 32 if run[-1] == len(shape) - 1 else length, _BLOCK), run[0]
+        return min(length / 32 if run[-1] == len(shape) - 1 else length, _VALUES.on_cpu), run[0]
 
     best = max(_runs(shape, cuttable), key=merit)
     return best[0], best[-1] + 1

@@ -9,7 +9,7 @@ from jax import Array, export, lax
 from jaxnorm import _sharding
 from jaxnorm._lowering import Target, per_target
 from jaxnorm._tuning.fusion import is_whole
-from jaxnorm._tuning.reductions import sums_over
+from jaxnorm._tuning.reductions import SAMPLE, sums_over
 from jaxnorm._types import Axes, Pool
 
 # The mean of 1 value in 32, however they are picked, lies within sqrt(32) deviations of the mean of all.
@@ -49,7 +49,7 @@ def from_sample(summary: Summary, pool: Pool, x: Array, mask: Array | None) -> A
 
 def sum_of_sample(pool: Pool, values: Array) -> Array:
     # In longer blocks a GPU would write the terms to memory first.
-    return sums_over(pool.axes, values, gpu_block=16, portable=pool.portable)[0]
+    return sums_over(pool.axes, values, blocks=SAMPLE, portable=pool.portable)[0]
 
 
 def largest_valid(x: Array, mask: Array | None, axes: Axes) -> Array:
