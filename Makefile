@@ -16,7 +16,7 @@ demo: .venv/demo.done
 	$(BIN)/python examples/digits.py
 
 test: .venv/test.done
-	$(BIN)/$(PYTEST)
+	$(BIN)/$(PYTEST) $(ARGS)
 
 test-accelerator: .venv/test.done
 	JAXNORM_FORMULATION=accelerator $(BIN)/$(PYTEST) $(CORE)

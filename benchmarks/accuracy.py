@@ -1,5 +1,6 @@
 """Print the errors of jaxnorm, Flax and PyTorch against float64, on hard inputs and with default settings."""
 
+import itertools
 from functools import partial
 
 import flax.linen as nn
@@ -9,10 +10,11 @@ import numpy as np
 import torch
 
 import jaxnorm
+from benchmarks.cases import EPSILON, Norm
 from benchmarks.hard_inputs import HARD_INPUTS
+from benchmarks.in_jax import flax_norm, our_norm
+from benchmarks.in_torch import layer_of as torch_layer
 from benchmarks.report import machine, table
-
-EPSILON = 1e-5
 
 
 # Each takes x and dy of shape (rows, channels) and returns y, dx and the biased variance.
@@ -65,8 +67,38 @@ def row(name, what, x, dy, dtype="float32"):
     x, dy = (np.asarray(jnp.asarray(array, dtype), np.float64) for array in (x, dy))
     index = ["y", "dx", "variance"].index(what)
     exact = in_float64(x, dy)[index]
-    results = (np.asarray(run(x, dy, dtype)[index], np.float64) for run in LIBRARIES.values())
-    return [name, what, *(f"{np.linalg.norm(got - exact) / (np.linalg.norm(exact) or 1):.0e}" for got in results)]
+    return [name, what, *(error(run(x, dy, dtype)[index], exact) for run in LIBRARIES.values())]
+
+
+def other_norms():
+    """Rows for the four other norms. The input has the shape (examples, positions, channels)."""
+    shape = (4, 1024, 256)
+    noise = np.random.default_rng(0).standard_normal(shape)
+    inputs = {
+        "mean 5000, deviation 1": np.float32(5000 + noise),
+        "constant 1234.567 (the norm of y, which should be 0)": np.full(shape, 1234.567, np.float32),
+        "float16, deviation 300": np.float16(300 * noise),
+    }
+    for kind, (name, x) in itertools.product(["layer", "RMS", "group", "instance"], inputs.items()):
+        if kind == "RMS" and name.startswith("constant"):
+            continue
+        groups = x.astype(np.float64).reshape(4, 1024, 32, -1)
+        axes = {"group": (1, 3), "instance": 1}.get(kind, (2, 3))
+        deviations = groups - (kind != "RMS") * groups.mean(axes, keepdims=True)
+        exact = (deviations / np.sqrt((deviations**2).mean(axes, keepdims=True) + EPSILON)).reshape(shape)
+
+        case = Norm((4, 256, 1024), True, x.dtype.name, kind)
+        parameters = [np.ones(256, np.float32), np.zeros(256, np.float32)][: 1 if kind == "RMS" else 2]
+        results = [jax.jit(partial(function, case))(x, *parameters) for function in (our_norm, flax_norm)]
+        last = torch.tensor(x.reshape(4, 32, 32, 256)).movedim(-1, 1)
+        for tensor in (last, last.contiguous()):
+            y = torch_layer(case)(tensor, *map(torch.tensor, parameters))
+            results.append(y.reshape(4, 256, 1024).movedim(1, -1))
+        yield [kind, name, *(error(y, exact) for y in results)]
+
+
+def error(got, exact):
+    return f"{np.linalg.norm(np.asarray(got, np.float64) - exact) / (np.linalg.norm(exact) or 1):.0e}"
 
 
 def main():
@@ -84,6 +116,7 @@ def main():
         row("float16, mean 1000, deviation 3", "y", 1000 + 3 * x, noise, "float16"),
     ]
     print(table(["Input", "Error in", *LIBRARIES], rows))
+    print(f"\n{table(['Norm', 'Input', *LIBRARIES], other_norms())}")
     print(f"\nOn {machine(['jax', 'flax', 'torch'])}.")
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from conformance import frameworks
+from conformance import frameworks, onnx_nodes
 from conformance.calls import CALLS, RECORDING, TOLERANCE, error
 
 
@@ -18,6 +18,8 @@ def main():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
         names = dict.fromkeys(call.framework for call in CALLS)
         answers = {key: answer for some in pool.map(frameworks.answers_of, names) for key, answer in some.items()}
+        nodes = pool.submit(onnx_nodes.check).result()
+    print(f"ONNX's {nodes} node tests pass.")
     errors = [error(call, answers[str(call)]) for call in CALLS]
     for call, size in zip(CALLS, errors, strict=True):
         print(f"{size:.1e}  {call}")

@@ -19,6 +19,7 @@ class Noise:
     shape: tuple[int, ...]
     positive: bool = False
     has_gradient: bool = True
+    size: float = 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Call:
 
 def _draw(noise, seed):
     # RandomState's stream is frozen, so the recording stays valid in every NumPy.
-    values = np.random.RandomState(seed).normal(0.5, 2, noise.shape).astype(np.float32)
+    values = np.random.RandomState(seed).normal(0.5 * noise.size, 2 * noise.size, noise.shape).astype(np.float32)
     return np.abs(values) + np.float32(0.01) if noise.positive else values
 
 
@@ -61,6 +62,7 @@ def _calls():
         yield Call(framework, "tfjs.batch_norm", (last, channel, variance, channel, channel, 0.1))
     plane = Noise((1, 2, 3, 1))
     yield Call("tensorflow", "tfjs.batch_norm", (last, plane, Noise(plane.shape, True), plane, plane, 0.1))
+    yield Call("tensorflow", "tensorflow.batch_normalization", (last, plane, variance, None, Noise(()), 0.1))
     yield Call("tfjs", "tfjs.local_response_normalization", (Noise((2, 3, 7)), 2))
     yield Call("tfjs", "tfjs.lrn_grad", (last, last, last, 2, 2.0, 0.3, 0.75))
     yield Call("tfjs", "tfjs.batch_norm", (last, channel, variance, channel, channel, None))
@@ -81,6 +83,24 @@ def _calls():
     yield Call("torch", "torch.batch_norm", (first, *statistics, channel, channel, True))
     yield Call("torch", "torch.batch_norm", (Noise((5, 7)), *statistics, channel, channel, True, 0.3, 0.1))
     yield Call("torch", "torch.batch_norm", (first, None, None, channel, None, True))
+
+    rows, wide, six = Noise((2, 3)), Noise((2, 6, 2, 3)), Noise((6,))
+    yield Call("torch", "torch.layer_norm", (last, (7,)))
+    yield Call("torch", "torch.layer_norm", (first, (2, 3), rows, rows, 0.1))
+    yield Call("torch", "torch.rms_norm", (Noise((3, 7), size=1e-4), (7,)))
+    yield Call("torch", "torch.rms_norm", (first, (2, 3), rows, 0.1))
+    yield Call("torch", "torch.group_norm", (wide, 3))
+    yield Call("torch", "torch.group_norm", (Noise((3, 6)), 2, six, six, 0.1))
+    yield Call("torch", "torch.instance_norm", (first,))
+    yield Call("torch", "torch.instance_norm", (first, *statistics, channel, channel, True, 0.3, 0.1))
+    yield Call("torch", "torch.instance_norm", (first, *statistics, channel, None, False))
+
+    yield Call("onnxruntime", "onnx.layer_normalization", (last, channel, channel))
+    yield Call("onnxruntime", "onnx.layer_normalization", (first, rows, rows, 2, 0.1))
+    yield Call("onnxruntime", "onnx.rms_normalization", (last, channel))
+    yield Call("onnxruntime", "onnx.rms_normalization", (first, rows, -2, 0.1))
+    yield Call("onnxruntime", "onnx.group_normalization", (wide, six, six, 3))
+    yield Call("onnxruntime", "onnx.instance_normalization", (first, channel, channel, 0.1))
 
     # onnxruntime refuses even sizes.
     for options in [(5,), (3, 0.9, 0.6, 2.0)]:

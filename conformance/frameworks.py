@@ -57,7 +57,8 @@ def torch(call):
 
     values = _converted(call, lambda array, moving: torch.tensor(array, requires_grad=moving))
     y = getattr(torch.nn.functional, call.function.removeprefix("torch."))(*values)
-    running = [value for value in values[1:3] if isinstance(value, torch.Tensor)]  # Updated in place.
+    has_running = call.function in ("torch.batch_norm", "torch.instance_norm")  # They are updated in place.
+    running = [value for value in values[1:3] if has_running and isinstance(value, torch.Tensor)]
     gradients = torch.autograd.grad(y, [values[i] for i in call.moving()], torch.tensor(call.dy()))
     return {"outputs": [y.detach(), *running], "gradients": gradients}
 
@@ -76,6 +77,10 @@ def onnxruntime(call):
     name, attribute_names = {
         "onnx.lrn": ("LRN", ["size", "alpha", "beta", "bias"]),
         "onnx.batch_normalization": ("BatchNormalization", ["epsilon", "momentum", "training_mode"]),
+        "onnx.layer_normalization": ("LayerNormalization", ["axis", "epsilon"]),
+        "onnx.rms_normalization": ("RMSNormalization", ["axis", "epsilon"]),
+        "onnx.group_normalization": ("GroupNormalization", ["num_groups", "epsilon"]),
+        "onnx.instance_normalization": ("InstanceNormalization", ["epsilon"]),
     }[call.function]
     arrays = [value for value in call.values() if isinstance(value, np.ndarray)]
     attributes = dict(zip(attribute_names, call.arguments[len(arrays) :], strict=False))

@@ -14,7 +14,7 @@ def operator(name, inputs, output_count=1, **attributes):
         [helper.make_tensor_value_info(key, TensorProto.FLOAT, array.shape) for key, array in feed.items()],
         [helper.make_tensor_value_info(key, TensorProto.FLOAT, None) for key in outputs],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 15)], ir_version=8)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=11)
     options = onnxruntime.SessionOptions()
     options.add_session_config_entry("session.force_spinning_stop", "1")  # Or it slows whatever is timed next.
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])

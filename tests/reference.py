@@ -6,6 +6,12 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+
+
+def thorough(*points):
+    """Further points of a grid, which only `--thorough` runs."""
+    return [pytest.param(point, marks=pytest.mark.thorough) for point in points]
 
 
 def normal(shape, seed=0, dtype="float32", mean=0.0, deviation=1.0):

@@ -19,6 +19,7 @@ from tests.reference import (
     normal,
     own_statistics_plain,
     relative_error,
+    thorough,
     train_float64,
     value_and_pullback,
 )
@@ -135,7 +136,7 @@ def test_constant_values_give_exactly_the_offset(function, value):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32", "float64"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32", *thorough("float16", "float64")])
 @pytest.mark.parametrize(
     ("ours", "plain"),
     [

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import jaxnorm
 from benchmarks import hlo
 from benchmarks.hard_inputs import HARD_INPUTS
-from tests.reference import assert_close, assert_values, f64, normal, value_and_pullback
+from tests.reference import assert_close, assert_values, f64, normal, thorough, value_and_pullback
 
 SHAPE = (24, 4, 14, 6)
 X, DY, SCALE, OFFSET = normal(SHAPE, mean=3), normal(SHAPE, 1), normal(6, 2), normal(6, 3)
@@ -97,7 +97,7 @@ def everything(x, dy, scale):
     )
 
 
-@pytest.mark.parametrize("spec", SPECS, ids=str)
+@pytest.mark.parametrize("spec", [SPECS[3], *thorough(*SPECS[:3], SPECS[4])], ids=str)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_every_other_operation_under_jit(kind, spec):
     mesh = make_mesh((4, 2), ("a", "b"), kind)
@@ -255,7 +255,7 @@ def test_sorted_shards_with_a_large_mean():
     np.testing.assert_allclose(moments.variance, f64(x).var(), rtol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16")])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings", "shard_map"])
 def test_a_synchronised_layer_needs_only_a_few_small_all_reduces(how, masked, dtype):
@@ -277,7 +277,7 @@ def test_a_synchronised_layer_needs_only_a_few_small_all_reduces(how, masked, dt
     assert all(kind == "all-reduce" and size <= values * SHAPE[-1] for kind, size in both)
 
 
-@pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings"])
+@pytest.mark.parametrize("how", ["in_shardings", *thorough("auto", "explicit")])
 @pytest.mark.parametrize(
     ("shape", "axis", "sharded", "devices"),
     [((8, 64, 64, 4), 3, 1, 8), ((8, 64, 64, 4), 3, 2, 8), ((5, 4, 14, 14), 1, 3, 2), ((6, 4, 9, 48), 1, 3, 3)],
@@ -314,7 +314,7 @@ text = jax.jit(jax.grad(lambda x: jaxnorm.batch_norm_train(x)[0].sum())).lower(x
     assert subprocess.check_output(command, text=True) == here["text"]
 
 
-@pytest.mark.parametrize("name", ["vmap", "shard_map"])
+@pytest.mark.parametrize("name", ["shard_map", *thorough("vmap")])
 @pytest.mark.parametrize(
     ("function", "sharded"),
     [

@@ -17,7 +17,7 @@ import pytest
 
 from jaxnorm.layers import equinox, linen
 from tests.frameworks import import_nnx
-from tests.reference import assert_close, f64, normal
+from tests.reference import assert_close, f64, normal, thorough
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
@@ -157,7 +157,7 @@ def assert_same(ours, theirs, rounded):
         assert_close(got, wanted, 2 * float(jnp.finfo("bfloat16").eps) if got.dtype.itemsize == 2 or rounded else 2e-5)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", [0, *thorough(1, 2, 3)])
 @pytest.mark.parametrize(("library", "name"), [(library, name) for library, names in NAMES.items() for name in names])
 def test_matches_the_original(library, name, seed):
     def picker():

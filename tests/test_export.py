@@ -7,7 +7,7 @@ import pytest
 from jax import export
 
 import jaxnorm as jn
-from tests.reference import assert_close, normal
+from tests.reference import assert_close, normal, thorough
 
 P = np.float32([0.5, 1, 2])
 FUNCTIONS = {
@@ -38,7 +38,7 @@ def test_no_public_function_is_left_out():
     assert {name for name in jn.__all__ if name.islower()} - set(FUNCTIONS) == {"init_running", "init_stream"}
 
 
-@pytest.mark.parametrize("shape", ["5, 40, 3", "batch, 40, 3"])
+@pytest.mark.parametrize("shape", ["batch, 40, 3", *thorough("5, 40, 3")])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_export(name, shape):
     def with_gradient(x):

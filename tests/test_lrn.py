@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 
 from jaxnorm import lrn, lrn_grad
-from tests.reference import assert_close, assert_values, f64, lrn_loop, lrn_plain, normal, value_and_pullback
+from tests.reference import assert_close, assert_values, f64, lrn_loop, lrn_plain, normal, thorough, value_and_pullback
 
 RAMP = np.float32([1, 2, 3, 4])
 
@@ -51,7 +51,7 @@ def test_known_hessian():
     assert_values(hessian, [[-7 / 54, -1 / 27], [-1 / 27, 5 / 54]])
 
 
-@pytest.mark.parametrize("radius", [1, 4, 7, 16, 30])
+@pytest.mark.parametrize("radius", [1, 7, 30, *thorough(4, 16)])
 @pytest.mark.parametrize("axis", [0, 1])
 @pytest.mark.parametrize("first", [np.nan, np.inf, 1e18])
 def test_a_bad_value_reaches_only_its_window(radius, axis, first):
@@ -105,7 +105,7 @@ def test_matches_a_loop_and_autodiff(problem, dtype):
 
 
 @pytest.mark.parametrize("radius", [(6, 6), (16, 16), (64, 64), (70, 0), (0, 70), (1, 99), (149, 148), (20, 21)])
-@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("axis", [1, *thorough(0)])
 def test_wide_windows(radius, axis):
     shape = (150, 3) if axis == 0 else (3, 150)
     x, dy = normal(shape), normal(shape, 1)
@@ -129,8 +129,10 @@ def test_zeros_at_the_edge_with_no_bias():
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize(("axis", "radius"), [(-1, (1, 2)), (0, 1), ((0, 1), ((1, 0), (2, 1))), (1, 6)])
-def test_finite_differences_in_every_argument(axis, radius):
+@pytest.mark.parametrize("window", [(-1, (1, 2)), *thorough((0, 1), ((0, 1), ((1, 0), (2, 1))), (1, 6))])
+def test_finite_differences_in_every_argument(window):
+    axis, radius = window
+
     def function(x, bias, alpha, beta):
         return lrn(x, depth_radius=radius, bias=bias, alpha=alpha, beta=beta, axis=axis)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 
 from jaxnorm import group_norm, instance_norm, layer_norm, rms_norm
-from tests.reference import assert_close, assert_values, f64, normal, own_statistics_plain, value_and_pullback
+from tests.reference import assert_close, assert_values, f64, normal, own_statistics_plain, thorough, value_and_pullback
 
 NORMS = {"layer": layer_norm, "rms": rms_norm, "group": partial(group_norm, num_groups=2), "instance": instance_norm}
 
@@ -100,7 +100,7 @@ def problems(draw, name):
 
 
 @pytest.mark.parametrize("name", NORMS)
-@settings(max_examples=12)
+@settings(max_examples=settings().max_examples // 3)
 @given(data=st.data(), dtype=st.sampled_from(["float16", "bfloat16", "float32"]))
 def test_matches_the_formula_and_autodiff(name, data, dtype):
     shape, options, parameters, plain = data.draw(problems(name))
@@ -123,7 +123,7 @@ def test_rms_over_two_middle_axes():
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("name", ["layer", "group", *thorough("rms", "instance")])
 def test_finite_differences_in_every_argument(name):
     def function(x, scale, offset, epsilon):
         return NORMS[name](x, scale=scale, offset=offset, epsilon=epsilon, mask=np.arange(5).reshape(1, 5, 1) != 1)

@@ -107,19 +107,21 @@ def test_long_sums_take_one_axis_at_a_time():
 
 
 @pytest.mark.parametrize(
-    ("function", "loops"),
-    [
-        (jaxnorm.layer_norm, 4),
-        (jaxnorm.rms_norm, 4),
-        (jaxnorm.instance_norm, 4),
-        (partial(jaxnorm.group_norm, num_groups=32), 4),
-    ],
+    "function",
+    [jaxnorm.layer_norm, jaxnorm.rms_norm, jaxnorm.instance_norm, partial(jaxnorm.group_norm, num_groups=32)],
     ids=["layer", "rms", "instance", "group"],
 )
-def test_the_other_norms_write_no_large_temporary(function, loops):
+def test_the_other_norms_write_no_large_temporary(function):
     program = compiled(function, (4, 256, 768))
-    assert len(program.loops) == loops
+    assert len(program.loops) == 4
     assert program.temporaries < 0.3
+
+
+def test_a_groups_statistics_are_repeated_before_the_loops():
+    group, instance = (
+        compiled(f, (4, 256, 768)) for f in (partial(jaxnorm.group_norm, num_groups=32), jaxnorm.instance_norm)
+    )
+    assert group.operations.count("broadcast") <= instance.operations.count("broadcast")
 
 
 @pytest.mark.parametrize(

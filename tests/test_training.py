@@ -12,7 +12,16 @@ from hypothesis import strategies as st
 from jax.test_util import check_grads
 
 from jaxnorm import RunningStats, batch_moments, batch_norm_train, batch_renorm
-from tests.reference import assert_close, assert_values, f64, normal, train_loop, train_plain, value_and_pullback
+from tests.reference import (
+    assert_close,
+    assert_values,
+    f64,
+    normal,
+    thorough,
+    train_loop,
+    train_plain,
+    value_and_pullback,
+)
 
 one_channel = partial(batch_norm_train, axis=(), epsilon=1e-5)
 
@@ -92,7 +101,7 @@ def test_matches_a_loop(problem, dtype):
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (50, 3), (3, 5, 7, 4), (2, 17, 19, 3), (16, 14, 14, 2)])
-@pytest.mark.parametrize("axis", [0, 1, -1])
+@pytest.mark.parametrize("axis", [1, -1, *thorough(0)])
 def test_gradients_match_autodiff(shape, axis):
     arguments = normal(shape, mean=3), normal(shape[-1], 1), normal(shape[-1], 2)
     dy = normal(shape, 3)
@@ -105,7 +114,7 @@ def test_gradients_match_autodiff(shape, axis):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("mask", [None, (np.arange(4) != 1).reshape(4, 1, 1)])
+@pytest.mark.parametrize("mask", [(np.arange(4) != 1).reshape(4, 1, 1), *thorough(None)])
 def test_finite_differences_in_every_argument(mask):
     def function(x, scale, offset, epsilon):
         return batch_norm_train(x, scale=scale, offset=offset, epsilon=epsilon, axis=1, mask=mask)
@@ -115,7 +124,7 @@ def test_finite_differences_in_every_argument(mask):
     check_grads(jax.jit(function), arguments, order=2)
 
 
-@pytest.mark.parametrize("junk", [np.nan, np.inf, 3e38])
+@pytest.mark.parametrize("junk", [np.nan, *thorough(np.inf, 3e38)])
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_padding_reaches_nothing(junk, dtype):
     x, dy, scale = normal((6, 20, 3), 0, dtype), normal((6, 20, 3), 1, dtype), normal(3, 2)

@@ -20,6 +20,7 @@ from tests.reference import (
     lrn_plain,
     normal,
     own_statistics_plain,
+    thorough,
     train_plain,
 )
 
@@ -84,15 +85,23 @@ TRANSFORMS = {
 }
 
 
-@pytest.mark.parametrize("transform", TRANSFORMS)
-@pytest.mark.parametrize("operation", OPERATIONS)
+# RMS and group norm share layer norm's plumbing.
+GRID = [
+    pytest.param(operation, transform, marks=[] if is_distinct else pytest.mark.thorough)
+    for operation in OPERATIONS
+    for transform in TRANSFORMS
+    for is_distinct in [operation not in ("rms_norm", "group_norm") or transform in ("grad of vmap", "hessian")]
+]
+
+
+@pytest.mark.parametrize(("operation", "transform"), GRID)
 def test_transform(operation, transform):
     x, p = normal((5, 4)), jnp.array([1.5, 0.7, 0.6, 1.1])
     ours, plain = (jax.jit(TRANSFORMS[transform](f))(x, p) for f in OPERATIONS[operation])
     assert_close(ours, plain)
 
 
-@pytest.mark.parametrize("transform", ["jvp", "hessian", "scan", "checkpoint", "vmap over parameters"])
+@pytest.mark.parametrize("transform", ["jvp", "hessian", *thorough("scan", "checkpoint", "vmap over parameters")])
 def test_half_precision_training_under_a_transform(transform):
     x, p = normal((5, 4), dtype="bfloat16"), jnp.array([1.5, 0.7, 0.6, 1.1])
     ours, plain = OPERATIONS["batch_norm_train"]
