@@ -4,8 +4,8 @@ BIN := .venv/bin
 PEERS := .venv-peers/bin
 CORE := $(addprefix tests/test_,$(addsuffix .py,lrn batch_norm training per_example accuracy state transforms))
 PYTEST := pytest -q -n 2
-# Behaviour that JAX has announced as its next default.
-UPGRADES := $(addprefix JAX_,$(addsuffix =1,REMAT3 SCAN3 CUSTOM_VJP3 CUSTOM_JVP3 REMAT_BARRIER_NO_COTANGENTS))
+# Behaviour that JAX has announced as its next default. jax_scan3 is left out, since with it no scan has a gradient yet.
+UPGRADES := $(addprefix JAX_,$(addsuffix =1,REMAT3 CUSTOM_VJP3 CUSTOM_JVP3 REMAT_BARRIER_NO_COTANGENTS))
 # Keep freed memory in the process, or page faults on fresh outputs take most of everyone's time.
 STEADY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 MALLOC_ARENA_MAX=1
 

@@ -13,7 +13,7 @@ import numpy as np
 
 import jaxnorm
 from benchmarks import in_jax
-from benchmarks.cases import ALEXNET, EPSILON, RESNET50, BatchNorm, Lrn
+from benchmarks.cases import ALEXNET, EPSILON, RESNET50, BatchNorm, Lrn, Norm
 from benchmarks.report import table
 from benchmarks.timing import check_agreement, race
 from jaxnorm import compat
@@ -31,6 +31,7 @@ def eager():
         "lrn": (lambda: jaxnorm.lrn(x), lambda: bare_lrn(x, 1.0, 1.0)),
         "batch_norm": (lambda: jaxnorm.batch_norm(x, p, p), lambda: bare_given(x, p, p, 1e-3)),
         "batch_norm_train": (lambda: jaxnorm.batch_norm_train(x)[0], lambda: bare_train(x, 1e-3)[0]),
+        "layer_norm": (lambda: jaxnorm.layer_norm(x, scale=p, offset=p), lambda: bare_given(x, p, p, 1e-5)),
         "compat.torch.local_response_norm": (
             lambda: compat.torch.local_response_norm(image, 3),
             lambda: bare_lrn(image, 1.0, 1.0),
@@ -93,10 +94,13 @@ def _through_nnx(case, x, scale, offset, *_):
     return layer(x)
 
 
+def _with_affine(layer, affine):
+    return eqx.tree_at(lambda layer: (layer.weight, layer.bias), layer, affine)
+
+
 def _through_equinox(case, x, scale, offset, *_):
     layer, state = eqx.nn.make_with_state(equinox.BatchNorm)(len(scale), "batch")
-    layer = eqx.tree_at(lambda layer: (layer.weight, layer.bias), layer, (scale, offset))
-    return jax.vmap(layer, (0, None), (0, None), "batch")(x, state)[0]
+    return jax.vmap(_with_affine(layer, (scale, offset)), (0, None), (0, None), "batch")(x, state)[0]
 
 
 def interfaces():
@@ -121,11 +125,26 @@ def interfaces():
         "`equinox.LocalResponseNorm`": lambda x, *options: jax.vmap(equinox.LocalResponseNorm(*options[:-1]))(x),
     }
     masked = {name: batch_norms[name] for name in ("`batch_norm_train`", "`linen.BatchNorm`", "Flax's own `BatchNorm`")}
+    layer_norms = {
+        "`layer_norm`": in_jax.our_norm,
+        "`compat.torch.layer_norm`": lambda _, x, scale, offset: compat.torch.layer_norm(x, len(scale), scale, offset),
+        "`linen.LayerNorm`": partial(in_jax.flax_norm, layers=linen),
+        "`equinox.LayerNorm`": lambda _, x, *affine: jax.vmap(jax.vmap(_with_affine(equinox.LayerNorm(768), affine)))(
+            x
+        ),
+    }
+    group_norms = {
+        "`group_norm`": in_jax.our_norm,
+        "`compat.torch.group_norm`": lambda _, x, scale, offset: compat.torch.group_norm(x, 32, scale, offset),
+        "`equinox.GroupNorm`": lambda _, x, *affine: jax.vmap(_with_affine(equinox.GroupNorm(32, 320), affine))(x),
+    }
     rows = []
     for case, functions in [
         (BatchNorm(RESNET50[2], False), batch_norms),
         (BatchNorm(RESNET50[2], True, kind="masked"), masked),
         (Lrn((16, *ALEXNET[1]), False), lrns),
+        (Norm((4, 768, 1024), True), layer_norms),
+        (Norm((2, 320, 64, 64), False, kind="group"), group_norms),
     ]:
         contestants = {name: in_jax.contestant(case, function, True) for name, function in functions.items()}
         check_agreement(contestants, 1e-3)

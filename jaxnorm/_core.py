@@ -1,10 +1,11 @@
 """The one way in for every norm that takes its own statistics: the rules, with the tuning around them."""
 
 from collections.abc import Callable
+from functools import partial
 
-from jax import Array
+from jax import Array, lax
 
-from jaxnorm._derivatives import portable_unless_differentiated
+from jaxnorm._derivatives import portable_unless_differentiated, saving_only_arguments
 from jaxnorm._rules.standardize import standardize
 from jaxnorm._rules.statistics import measure
 from jaxnorm._tuning.fusion import fits_one_kernel, in_long_rows, in_memory, recomputed_on_accelerator
@@ -21,23 +22,30 @@ def with_statistics(
     """`y` and the statistics. `corrected` may change the scale and offset in the light of those."""
     x = in_memory(x, pool.axes)
     known = measure(pool, x, mask)
-    y, statistics = standardize(pool, x, known, corrected(known, affine) if corrected else affine, mask)
+    y, statistics = _standardize(pool, x, known, corrected(known, affine) if corrected else affine, mask)
     return in_long_rows(y, pool.axes), statistics
 
 
 def per_example(pool: Pool, x: Array, affine: Affine, mask: Array | None) -> Array:
-    """`y`, for the norms that are the same in training and at inference."""
-    return _per_example(pool, x, *affine, mask)
+    """`y`, for the norms that are the same in training and at inference, and so must be portable."""
+    x, known = _measure_example(pool, x, mask)
+    return _standardize_example(pool, x, lax.stop_gradient(known), affine, mask)
+
+
+_standardize = saving_only_arguments(standardize)
 
 
 @portable_unless_differentiated
-def _per_example(pool: Pool, x: Array, scale: Array, offset: Array, epsilon: Array, mask: Array | None = None) -> Array:
-    affine = Affine(scale, offset, epsilon)
+def _measure_example(pool: Pool, x: Array, mask: Array | None) -> tuple[Array, Statistics]:
+    x = x if pool.portable else in_memory(x, pool.axes)
+    return x, measure(pool, x, mask)
+
+
+@saving_only_arguments
+@portable_unless_differentiated
+def _standardize_example(pool: Pool, x: Array, known: Statistics, affine: Affine, mask: Array | None) -> Array:
+    y, _ = standardize(pool, x, known, affine, mask)
     if pool.portable:
-        return standardize(pool, x, measure(pool, x, mask), affine, mask)[0]
-    y, _ = with_statistics(pool, x, affine, mask)
-    if not fits_one_kernel(pool, x):
         return y
-    return recomputed_on_accelerator(
-        y, lambda *arrays: _per_example(pool, *arrays), x, *affine, *([] if mask is None else [mask])
-    )
+    y = in_long_rows(y, pool.axes)
+    return recomputed_on_accelerator(y, partial(per_example, pool), x, affine, mask) if fits_one_kernel(pool, x) else y

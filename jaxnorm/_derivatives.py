@@ -45,6 +45,7 @@ def portable_unless_differentiated(function: F) -> F:
     """Set `static.portable` for `function(static, *arrays)`, except under a derivative.
 
     A portable program is the same for every platform, and has only operations that converters such as jax2onnx read.
+    Put `saving_only_arguments` around this: under `jax_remat3` a checkpoint inside it saves everything.
     """
 
     @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
@@ -60,17 +61,18 @@ def portable_unless_differentiated(function: F) -> F:
 
 def _restrict(function: Callable[..., Any], arrays: tuple, tangents: tuple) -> tuple[Callable[..., Any], tuple, tuple]:
     """`function` of only the arrays that are differentiated, those, and their tangents. The rest could add 0 * inf."""
-    indices = [i for i, tangent in enumerate(tangents) if not _is_zero(tangent)]
+    leaves, structure = jax.tree.flatten(arrays)
+    directions = {i: tangent for i, tangent in enumerate(jax.tree.leaves(tangents)) if not _is_zero(tangent)}
 
     def restricted(*moving: Array) -> Any:
-        given = dict(zip(indices, moving, strict=True))
-        return function(*(given.get(i, array) for i, array in enumerate(arrays)))
+        given = dict(zip(directions, moving, strict=True))
+        return function(*jax.tree.unflatten(structure, [given.get(i, leaf) for i, leaf in enumerate(leaves)]))
 
-    return restricted, tuple(arrays[i] for i in indices), tuple(tangents[i] for i in indices)
+    return restricted, tuple(leaves[i] for i in directions), tuple(directions.values())
 
 
 def _is_zero(tangent: Any) -> bool:
-    return tangent is None or isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
+    return isinstance(tangent, SymbolicZero) or tangent.dtype == jax.dtypes.float0
 
 
 def saving_only_arguments(function: F) -> F:

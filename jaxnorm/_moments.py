@@ -10,8 +10,7 @@ from jax import Array
 from jaxnorm import _checks
 from jaxnorm._arguments import Axis, AxisName, Groups, Input, Mask, jitted, record
 from jaxnorm._arrays import widen
-from jaxnorm._rules.standardize import standardize
-from jaxnorm._rules.statistics import measure
+from jaxnorm._core import with_statistics
 from jaxnorm._types import Pool, Statistics
 
 
@@ -71,7 +70,7 @@ def batch_moments(
     x = _checks.real(x, "x")
     channels = _checks.axes(axis, x)
     pool, mask = _checks.batch_pool(x, channels, axis_name, axis_index_groups), _checks.mask(mask, x)
-    _, statistics = standardize(pool, x, measure(pool, x, mask), _checks.affine(None, None, 1.0, x, channels), mask)
+    _, statistics = with_statistics(pool, x, _checks.affine(None, None, 1.0, x, channels), mask)
     return moments_of(statistics, pool)
 
 

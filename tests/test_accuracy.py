@@ -151,7 +151,7 @@ def test_each_norm_is_within_a_few_roundings(ours, plain, dtype):
     x, dy = normal((3, 200, 96), 0, dtype, 300, 10), normal((3, 200, 96), 1, dtype, 1, 0.3)
     shift = 0 if ours is rms_norm else 300
     y, (dx,) = value_and_pullback(plain, f64(dy), f64(x) - shift)
-    roundings = {2: 0.5, 4: 4, 8: 2 * 4}[x.dtype.itemsize]  # In float64 the reference rounds as much.
+    roundings = 0.5 if x.dtype.itemsize == 2 else 8  # At full width the sums round too, in whatever order.
     for got, wanted in zip(jax.tree.leaves((ours(x), value_and_pullback(ours, dy, x))), (y, y, dx), strict=True):
         assert got.dtype == x.dtype
         assert relative_error(got, wanted) < roundings * float(jnp.finfo(dtype).eps)

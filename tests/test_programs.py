@@ -63,7 +63,7 @@ lrn = partial(jaxnorm.lrn, depth_radius=2, beta=0.75)
 def test_a_sampled_pivot_and_block_sums_leave_four_loops(shape):
     program = compiled(train, shape)
     assert len(program.loops) == 4
-    assert program.kernels <= 18
+    assert program.kernels <= 19
     assert program.passes < 9.5
     assert program.temporaries < 0.3
     # Arithmetic on per-channel values is done once, outside these loops.

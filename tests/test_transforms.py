@@ -188,6 +188,7 @@ def test_two_derivatives_in_one_argument_alone(position):
     assert_close(*(jax.jit(partial(derivatives, function))() for function in (ours, batch_norm_plain)))
 
 
+@pytest.mark.skipif(jax.config.values.get("jax_remat3", False), reason="Its jvp of a checkpoint fills in zeros.")
 def test_an_argument_that_is_not_differentiated_adds_no_nan():
     _, tangent = jax.jvp(lambda offset: jaxnorm.batch_norm([np.inf] + [1] * 30, 0, 1, offset=offset), (0.0,), (1.0,))
     np.testing.assert_array_equal(tangent, np.ones(31))

@@ -15,18 +15,19 @@ from jax import Array
 
 from jaxnorm import _sharding
 from jaxnorm._arrays import widen
-from jaxnorm._derivatives import saving_only_arguments
 from jaxnorm._rules import normalize
 from jaxnorm._rules.statistics import track
 from jaxnorm._tuning.fusion import computed_once
 from jaxnorm._types import Affine, Pool, Statistics
 
 
-@saving_only_arguments
 def standardize(
     pool: Pool, x: Array, known: Statistics, affine: Affine, mask: Array | None
 ) -> tuple[Array, Statistics]:
-    """`y`, and the statistics that `measure` has made `known`, now with their derivatives."""
+    """`y`, and the statistics that `measure` has made `known`, now with their derivatives.
+
+    Call it under `saving_only_arguments`, or the backward pass keeps a float32 copy of `x`.
+    """
     pivot, count = _for_each_channel(pool, x, known.pivot, known.count)
     # Both rules get the same wide array: their parts of dx nearly cancel, so neither may be rounded alone.
     d = widen(x) - pivot if pool.centred else widen(x)

@@ -3,7 +3,9 @@
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, export, lax
 
@@ -60,16 +62,18 @@ def fits_one_kernel(pool: Pool, x: Array) -> bool:
     return is_a_row and not export.is_symbolic_dim(x.shape[-1]) and x.shape[-1] <= _LONGEST_ROW
 
 
-def recomputed_on_accelerator(y: Array, function: Callable[..., Array], *arrays: Array) -> Array:
-    """`y`, which equals `function(*arrays)`. An accelerator calls that, and keeps `y`'s own terms for the gradient.
+def recomputed_on_accelerator(y: Array, function: Callable[..., Array], x: Array, *others: Any) -> Array:
+    """`y`, which equals `function(x, *others)`. An accelerator calls that, and uses `y` for the gradient alone.
 
     XLA makes one kernel of a row norm only if no statistic leaves it. The gradient's first pass finds them again.
     """
 
-    def spelling(target: Target, y: Array, x: Array, *others: Array) -> list[Array]:
-        return [y if target.is_cpu else function(lax.optimization_barrier(x), *others)]
+    leaves, structure = jax.tree.flatten(others)
 
-    return known_to_be(per_target(spelling, *lax.stop_gradient((y, *arrays)))[0], y)
+    def spelling(target: Target, y: Array, x: Array, *leaves: Array) -> list[Array]:
+        return [y if target.is_cpu else function(lax.optimization_barrier(x), *jax.tree.unflatten(structure, leaves))]
+
+    return known_to_be(per_target(spelling, *lax.stop_gradient((y, x, *leaves)))[0], y)
 
 
 def is_whole(target: Target, array: Array) -> bool:

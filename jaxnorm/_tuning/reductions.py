@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
+from jaxnorm import _sharding
 from jaxnorm._lowering import Target, per_target
 from jaxnorm._tuning.fusion import is_whole
 from jaxnorm._types import Axes, Shape
@@ -57,16 +58,16 @@ def sums_over(axes: Axes, *arrays: Array, blocks: Blocks = _VALUES, portable: bo
         return [array.sum(axes, keepdims=True) for array in arrays]
 
     def spelling(target: Target, *arrays: Array) -> list[Array]:
-        # Blocks could cut across shards, and move data.
-        if not is_whole(target, arrays[0]):
-            return plainly(*arrays)
         cuttable = [axis for axis in axes if not export.is_symbolic_dim(arrays[0].shape[axis])]
-        if not target.is_cpu:
+        is_fixed = not export.is_symbolic_dim(arrays[0].size)
+        if not is_whole(target, arrays[0]):  # Blocks could cut across shards, and move data.
             return (
-                plainly(*arrays)
-                if export.is_symbolic_dim(arrays[0].size)
-                else _in_two_kernels(arrays, axes, *blocks.on_gpu)
+                [_sum_in_shards(array, axes, target.devices) for array in arrays]
+                if target.is_cpu and is_fixed
+                else plainly(*arrays)
             )
+        if not target.is_cpu:
+            return _in_two_kernels(arrays, axes, *blocks.on_gpu) if is_fixed else plainly(*arrays)
         if math.prod(arrays[0].shape[axis] for axis in cuttable) >= 4:
             arrays = _block_sums(arrays, cuttable, blocks.on_cpu)
         return [_sum_in_steps(array, axes) for array in arrays]
@@ -89,6 +90,8 @@ def _in_two_kernels(arrays: Sequence[Array], axes: Axes, partials: int, least: i
     partial_sums = [array.reshape(*outer, length // block, block, *inner).sum(run[0] + 1) for array in arrays]
     # Without the barrier XLA makes one sum of the two steps again.
     partial_sums = lax.optimization_barrier([jnp.expand_dims(sums, run[1:]) for sums in partial_sums])
+    if math.prod(partial_sums[0].shape[axis] for axis in axes) > _GPU_BLOCK // 2:  # Too many to risk adding in a row.
+        return [sums.sum(axes, keepdims=True) for sums in partial_sums]
     return [jnp.expand_dims(total, axes) for total in _together(partial_sums, axes)]
 
 
@@ -101,6 +104,14 @@ def _sum_in_steps(values: Array, axes: Axes) -> Array:
     """Over several axes at once, JAX 0.7 adds thousands of terms in a row, and their rounding piles up."""
     for axis in [axis for axis in axes if values.shape[axis] != 1][:0:-1]:
         values = lax.optimization_barrier(values.sum(axis, keepdims=True))
+    return values.sum(axes, keepdims=True)
+
+
+def _sum_in_shards(values: Array, axes: Axes, devices: int) -> Array:
+    """`_sum_in_steps`, with no step but the last crossing between devices."""
+    for axis in axes[:0:-1] if values.size else ():
+        values = _sharding.split(values, axis, _sharding.shards(values, axis, devices)).sum(axis + 1)
+        values = lax.optimization_barrier(values)
     return values.sum(axes, keepdims=True)
 
 
