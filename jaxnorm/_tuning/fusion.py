@@ -38,7 +38,11 @@ def computed_once(*values: Array, portable: bool = False) -> list[Array]:
         # JAX 0.10 drops barriers before it fuses, but it does not fuse across a stack.
         return list(jnp.unstack(lax.optimization_barrier(jnp.stack(values))) if target.is_cpu else values)
 
-    return list(values) if portable else per_target(spelling, *values, transpose=spelling)
+    return (
+        spelling(Target(is_cpu=True, devices=1), *values)
+        if portable
+        else per_target(spelling, *values, transpose=spelling)
+    )
 
 
 def in_long_rows(y: Array, axes: Axes) -> Array:
