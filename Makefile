@@ -72,7 +72,7 @@ gpu: export XLA_PYTHON_CLIENT_PREALLOCATE=false
 gpu:
 	@$(PYTHON) -c "import jax, sys; sys.exit(jax.default_backend() != 'gpu' and 'JAX finds no GPU.')"
 	$(PYTHON) -m pytest -q -n 8 $(CORE)
-	$(PYTHON) -m benchmarks --gpu --peers torch $(ARGS)
+	$(PYTHON) -m benchmarks --gpu --peers torch torch_compile $(ARGS)
 
 .venv/uv.done:
 	$(PYTHON) -m venv .venv

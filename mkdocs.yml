@@ -7,11 +7,13 @@ nav:
   - api.md
   - training.md
   - porting.md
+  - deployment.md
   - gradients.md
   - accuracy.md
   - performance.md
   - benchmark.md
   - accelerators.md
+  - h100.md
   - contributing.md
 plugins:
   - search

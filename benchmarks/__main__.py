@@ -7,7 +7,7 @@ import jax
 
 from benchmarks import cases, layers, report
 
-FRAMEWORKS = ["torch", "tensorflow", "onnxruntime"]
+FRAMEWORKS = ["torch", "torch_compile", "tensorflow", "onnxruntime"]
 PARTS = ["lrn", "batch_norm", "norms", "models", "eager", "compilation", "interfaces", "growth"]
 LEGEND = """A peer's column is its time divided by jaxnorm's, so above 1 jaxnorm is faster. An empty cell means that
 the peer has no kernel for the case. "Copies" is jaxnorm's time in copies of `x`. "Temporaries" is its scratch memory
@@ -43,9 +43,11 @@ def main():
         both_ways = layers.by_group([result for result in results if result.backward])
         report.chart(both_ways, options.output.with_suffix(".png"))
         sections.insert(1, f"![jaxnorm's lead in each case]({options.output.with_suffix('.png').name})\n\n{LEGEND}")
-    origin = (
-        f"One run of `make {'gpu' if options.gpu else 'bench'}` on {report.machine(['jax', 'flax', *options.peers])}."
-    )
+    command = f"make {'gpu' if options.gpu else 'bench'}"
+    if not options.gpu and (options.peers, options.parts) != (FRAMEWORKS, PARTS):
+        command += f' ARGS="--peers {" ".join(options.peers)} --parts {" ".join(options.parts)}"'
+    packages = dict.fromkeys(["jax", "flax", *(peer.removesuffix("_compile") for peer in options.peers)])
+    origin = f"One run of `{command}` on {report.machine(packages)}."
     text = "\n\n".join(["# Benchmark results", origin, *sections]) + "\n"
     print(text)
     if options.output:

@@ -1,4 +1,4 @@
-"""PyTorch, eager and compiled. Channels-last cases use its channels-last memory format."""
+"""Eager PyTorch. Channels-last cases use its channels-last memory format."""
 
 import jax
 import torch
@@ -45,7 +45,7 @@ def layer_of(case):
     return batch_norm
 
 
-def contestants(case, backward):
+def contestants(case, backward, name="PyTorch", wrap=lambda layer: layer):
     if getattr(case, "kind", None) == "masked":
         return {}
 
@@ -68,6 +68,4 @@ def contestants(case, backward):
 
         return Contestant(run, to_numpy)
 
-    torch.compiler.reset()
-    layer = layer_of(case)
-    return {"PyTorch": contestant(layer), "torch.compile": contestant(torch.compile(layer, dynamic=False))}
+    return {name: contestant(wrap(layer_of(case)))}

@@ -40,7 +40,7 @@ def lrn(
             of axes, an integer or one such pair for each axis.
         bias: A scalar. It may be traced, and then has a gradient, as do `alpha` and `beta`.
         alpha: A scalar.
-        beta: A scalar. A Python number is compiled in, which is fastest for multiples of 1/4.
+        beta: A scalar. A Python number is compiled in, which is fastest for multiples of 1/4 below 2.
         axis: The axis that the window slides along, or a tuple of axes for a box window.
 
     Returns:

@@ -35,9 +35,8 @@ def _backward(pool: Pool, cotangents: Sequence[Array], d: Array, root: Array, ma
 @with_gradient(_backward)
 def _forward(pool: Pool, d: Array, root: Array, mask: Array | None) -> Sequence[Array]:
     """This device's share of mean(d**2) and, if the pool is centred, of mean(d). `root` is 1 / sqrt(count)."""
-    scaled = (
-        masked(d, mask) * root
-    )  # Scaled before they are squared or added, the terms overflow only if the result does.
+    # Scaled before they are squared or added, the terms overflow only if the result does.
+    scaled = masked(d, mask) * root
     if not pool.centred:
         return list(sums_over(pool.axes, jnp.square(scaled), portable=pool.portable))
     second, first = sums_over(pool.axes, jnp.square(scaled), scaled, portable=pool.portable)
@@ -47,6 +46,7 @@ def _forward(pool: Pool, d: Array, root: Array, mask: Array | None) -> Sequence[
 def measure(pool: Pool, x: Array, mask: Array | None) -> Statistics:
     """The statistics of the values where `mask` is true, as constants. `track` gives them their derivatives."""
     x, mask = _sharding.align(lax.stop_gradient(x), mask)
+    # Where a second pass is free, each value is a part of its own.
     if pool.centred and (not pool.axes or (pool.portable and fits_one_kernel(pool, x))):
         zero = jnp.zeros((), wide_dtype(x))
         singles = Statistics(widen(x), zero, zero, count_along(x, mask, ()))

@@ -16,6 +16,7 @@ from jaxnorm._types import Axes, Pool
 
 # XLA loops over the last axis alone, and rows shorter than this vectorise badly.
 _SHORT_ROW = 16
+# The longest row that XLA is known to normalize in one GPU kernel.
 _LONGEST_ROW = 16384
 
 
@@ -38,11 +39,9 @@ def computed_once(*values: Array, portable: bool = False) -> list[Array]:
         # JAX 0.10 drops barriers before it fuses, but it does not fuse across a stack.
         return list(jnp.unstack(lax.optimization_barrier(jnp.stack(values))) if target.is_cpu else values)
 
-    return (
-        spelling(Target(is_cpu=True, devices=1), *values)
-        if portable
-        else per_target(spelling, *values, transpose=spelling)
-    )
+    if portable:
+        return spelling(Target(is_cpu=True, devices=1), *values)
+    return per_target(spelling, *values, transpose=spelling)
 
 
 def in_long_rows(y: Array, axes: Axes) -> Array:
@@ -71,7 +70,6 @@ def recomputed_on_accelerator(y: Array, function: Callable[..., Array], x: Array
 
     XLA makes one kernel of a row norm only if no statistic leaves it. The gradient's first pass finds them again.
     """
-
     leaves, structure = jax.tree.flatten(others)
 
     def spelling(target: Target, y: Array, x: Array, *leaves: Array) -> list[Array]:
