@@ -80,7 +80,7 @@ gpu:
 	touch $@
 
 .venv/%.done: pyproject.toml .venv/uv.done
-	$(BIN)/uv pip install -q --python .venv -e . --group $*
+	$(BIN)/uv pip install -q --compile-bytecode --python .venv -e . --group $*
 	touch $@
 
 .venv-oldest/done: pyproject.toml .venv/uv.done

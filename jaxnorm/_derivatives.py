@@ -48,12 +48,18 @@ def portable_unless_differentiated(function: F) -> F:
     Put `saving_only_arguments` around this: under `jax_remat3` a checkpoint inside it saves everything.
     """
 
+    def run(static: Any, *arrays: Array) -> Any:
+        # vmap takes a custom_jvp and its rule to put the mapped axis in the same place. A reshape puts it first.
+        return jax.tree.map(
+            lambda array: array.reshape(1, *array.shape).reshape(array.shape), function(static, *arrays)
+        )
+
     @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
     def portable(static: Any, *arrays: Array) -> Any:
-        return function(dataclasses.replace(static, portable=True), *arrays)
+        return run(dataclasses.replace(static, portable=True), *arrays)
 
     def jvp(static: Any, arrays: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Any, Any]:
-        return jax.jvp(*_restrict(functools.partial(function, static), arrays, tangents))
+        return jax.jvp(*_restrict(functools.partial(run, static), arrays, tangents))
 
     portable.defjvp(jvp, symbolic_zeros=True)
     return cast(F, portable)

@@ -212,10 +212,10 @@ def test_float16_squares_do_not_overflow():
     ("dtype", "mean", "deviation"),
     [("bfloat16", 0, 1), ("bfloat16", 100, 3), ("bfloat16", 0, 1e15), ("float16", 0, 1), ("float16", 300, 30)],
 )
-@pytest.mark.parametrize(("dy_mean", "dy_deviation"), [(0, 1), (1, 0.01), (1000, 10)])
-def test_half_precision_is_rounded_once(dtype, mean, deviation, dy_mean, dy_deviation):
+@pytest.mark.parametrize("dy_spread", [(1, 0.01), *thorough((0, 1), (1000, 10))])
+def test_half_precision_is_rounded_once(dtype, mean, deviation, dy_spread):
     shape = (16, 20, 20, 4)
-    x, dy = normal(shape, 0, dtype, mean, deviation), normal(shape, 1, dtype, dy_mean, dy_deviation)
+    x, dy = normal(shape, 0, dtype, mean, deviation), normal(shape, 1, dtype, *dy_spread)
 
     def layer(x, scale, offset):
         return batch_norm_train(x, scale=scale, offset=offset)[0]

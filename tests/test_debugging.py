@@ -40,6 +40,7 @@ def test_no_false_alarm_step_by_step():
             assert np.isfinite(both_ways(X, mask)[1]).all()
 
 
+@pytest.mark.thorough
 def test_no_false_alarm_from_checkify():
     checked = jax.jit(checkify.checkify(both_ways, checkify.float_checks))
     for mask in (SOME, NONE):

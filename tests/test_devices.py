@@ -63,7 +63,7 @@ def place(mesh, spec, *arrays):
     return [jax.device_put(array, sharding(array)) for array in arrays]
 
 
-@pytest.mark.parametrize("spec", SPECS, ids=str)
+@pytest.mark.parametrize("spec", [*SPECS[2:4], *thorough(*SPECS[:2], SPECS[4])], ids=str)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_jit(kind, spec):
     mesh = make_mesh((4, 2), ("a", "b"), kind)
@@ -98,7 +98,7 @@ def everything(x, dy, scale):
 
 
 @pytest.mark.parametrize("spec", [SPECS[3], *thorough(*SPECS[:3], SPECS[4])], ids=str)
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", [AxisType.Explicit, *thorough(AxisType.Auto)])
 def test_every_other_operation_under_jit(kind, spec):
     mesh = make_mesh((4, 2), ("a", "b"), kind)
     x, dy = place(mesh, spec, X, DY)
@@ -362,6 +362,7 @@ def test_lrn_needs_no_collective(kind, axis):
     assert collectives(function, *place(make_mesh(kind=kind), P("batch"), DY, X)) == []
 
 
+@pytest.mark.thorough
 def test_two_processes():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -85,12 +85,13 @@ TRANSFORMS = {
 }
 
 
-# RMS and group norm share layer norm's plumbing.
+# The operations share their plumbing.
+EVERYWHERE = ("grad", "grad of vmap", "hessian")
 GRID = [
     pytest.param(operation, transform, marks=[] if is_distinct else pytest.mark.thorough)
     for operation in OPERATIONS
     for transform in TRANSFORMS
-    for is_distinct in [operation not in ("rms_norm", "group_norm") or transform in ("grad of vmap", "hessian")]
+    for is_distinct in [operation == "batch_norm_train" or transform in EVERYWHERE]
 ]
 
 
@@ -99,6 +100,29 @@ def test_transform(operation, transform):
     x, p = normal((5, 4)), jnp.array([1.5, 0.7, 0.6, 1.1])
     ours, plain = (jax.jit(TRANSFORMS[transform](f))(x, p) for f in OPERATIONS[operation])
     assert_close(ours, plain)
+
+
+@pytest.mark.parametrize("mapped", [(2, None, None), (None, 1, None), (None, None, 2)], ids=["x", "scale", "mask"])
+@pytest.mark.parametrize("name", ["lrn", "layer_norm", "instance_norm", *thorough("rms_norm", "group_norm")])
+def test_grad_of_a_vmap_over_a_later_axis_of_one_argument(name, mapped):
+    """All sizes are equal, so a misplaced axis would give wrong values and no error."""
+
+    def function(x, scale, mask):
+        if name == "lrn":
+            return jaxnorm.lrn(x * mask.astype(x.dtype), depth_radius=1, bias=scale[0] ** 2 + 1, axis=0)
+        return getattr(jaxnorm, name)(x, *[2] * (name == "group_norm"), scale=scale, mask=mask)
+
+    members = normal((4, 4, 4, 4)), normal((4, 4), 1), normal((4, 4, 4, 4), 2) > -1
+    arguments = [array if axis else array[0] for array, axis in zip(members, mapped, strict=True)]
+
+    def looped(*arguments):
+        by_member = (jnp.unstack(a, axis=axis) if axis else [a] * 4 for a, axis in zip(arguments, mapped, strict=True))
+        return jax.lax.map(lambda member: function(*member), [jnp.stack(arrays) for arrays in by_member])
+
+    def with_gradients(f):
+        return jax.value_and_grad(lambda *a: (f(*a) * members[0]).sum(), (0, 1))(*arguments)
+
+    assert_close(*jax.jit(lambda: [with_gradients(f) for f in (jax.vmap(function, mapped), looped)])(), 1e-4)
 
 
 @pytest.mark.parametrize("transform", ["jvp", "hessian", *thorough("scan", "checkpoint", "vmap over parameters")])
