@@ -104,7 +104,9 @@ def test_matches_a_loop_and_autodiff(problem, dtype):
     assert_close((dx, lrn_grad(x, dy, **options)), (expected_dx, expected_dx), tolerance)
 
 
-@pytest.mark.parametrize("radius", [(6, 6), (16, 16), (64, 64), (70, 0), (0, 70), (1, 99), (149, 148), (20, 21)])
+@pytest.mark.parametrize(
+    "radius", [(6, 6), (64, 64), (70, 0), (149, 148), *thorough((16, 16), (0, 70), (1, 99), (20, 21))]
+)
 @pytest.mark.parametrize("axis", [1, *thorough(0)])
 def test_wide_windows(radius, axis):
     shape = (150, 3) if axis == 0 else (3, 150)

@@ -100,7 +100,7 @@ def test_matches_a_loop(problem, dtype):
     assert_close((moments, batch_moments(padded, axis=channels, mask=mask)), (expected, expected))
 
 
-@pytest.mark.parametrize("shape", [(5, 3), (50, 3), (3, 5, 7, 4), (2, 17, 19, 3), (16, 14, 14, 2)])
+@pytest.mark.parametrize("shape", [(50, 3), (2, 17, 19, 3), (16, 14, 14, 2), *thorough((5, 3), (3, 5, 7, 4))])
 @pytest.mark.parametrize("axis", [1, -1, *thorough(0)])
 def test_gradients_match_autodiff(shape, axis):
     arguments = normal(shape, mean=3), normal(shape[-1], 1), normal(shape[-1], 2)

@@ -102,7 +102,7 @@ def test_transform(operation, transform):
     assert_close(ours, plain)
 
 
-@pytest.mark.parametrize("mapped", [(2, None, None), (None, 1, None), (None, None, 2)], ids=["x", "scale", "mask"])
+@pytest.mark.parametrize("mapped", [(2, None, None), *thorough((None, 1, None), (None, None, 2))], ids=str)
 @pytest.mark.parametrize("name", ["lrn", "layer_norm", "instance_norm", *thorough("rms_norm", "group_norm")])
 def test_grad_of_a_vmap_over_a_later_axis_of_one_argument(name, mapped):
     """All sizes are equal, so a misplaced axis would give wrong values and no error."""
@@ -191,7 +191,7 @@ def test_only_x_is_kept_for_the_backward_pass(function, dtype):
     assert large_residuals(function, x) == [x.dtype]
 
 
-@pytest.mark.parametrize("position", range(5))
+@pytest.mark.parametrize("position", [0, 2, *thorough(1, 3, 4)])
 def test_two_derivatives_in_one_argument_alone(position):
     arguments, dy = (
         [normal((5, 20, 3)), *(jnp.exp(normal((1, 1, 3), seed)) for seed in range(4))],
