@@ -59,8 +59,8 @@ def test_a_constant_channel_gives_exactly_the_offset(shape, value):
 def test_a_nearly_constant_channel_keeps_its_variance():
     x = np.full(5000, 123456792, np.float32)
     x[-1] += 8
-    y, moments = batch_norm_train(x, axis=(), epsilon=1e-5)
-    assert_values([moments.variance, y[-1]], [0.01279744, 70.6760])
+    y, moments = batch_norm_train(x, axis=())
+    assert_values([moments.variance, y[-1]], [0.01279744, 68.09321])
 
 
 SIZE = 4096
