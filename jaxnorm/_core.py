@@ -1,10 +1,13 @@
 """The one way in for every norm that takes its own statistics: the rules, with the tuning around them."""
 
+import dataclasses
 from collections.abc import Callable
 from functools import partial
 
+import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxnorm import _sharding
 from jaxnorm._derivatives import portable_unless_differentiated, saving_only_arguments
 from jaxnorm._rules.standardize import standardize
 from jaxnorm._rules.statistics import measure
@@ -28,8 +31,22 @@ def with_statistics(
 
 def per_example(pool: Pool, x: Array, affine: Affine, mask: Array | None) -> Array:
     """`y`, for the norms that are the same in training and at inference, and so must be portable."""
+    if pool.channel_groups and not pool.axes:
+        return _with_groups_as_rows(pool, pool.channel_groups[0], x, affine, mask)
     x, known = _measure_example(pool, x, mask)
     return _standardize_example(pool, x, lax.stop_gradient(known), affine, mask)
+
+
+def _with_groups_as_rows(pool: Pool, axis: int, x: Array, affine: Affine, mask: Array | None) -> Array:
+    """Groups with no other axis to pool. Statistics for each channel would be as large as `x`."""
+
+    def split(array: Array) -> Array:
+        return jnp.expand_dims(array, axis) if array.shape[axis] == 1 else _sharding.in_groups(array, pool)
+
+    rows = dataclasses.replace(pool, axes=(axis + 1,), channel_groups=None)
+    affine = affine._replace(scale=split(affine.scale), offset=split(affine.offset))
+    y = per_example(rows, split(x), affine, None if mask is None else split(mask))
+    return _sharding.like(_sharding.join(y, axis), x)
 
 
 _standardize = saving_only_arguments(standardize)

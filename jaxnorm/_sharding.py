@@ -75,7 +75,7 @@ def per_member(array: Array, names: Names) -> Array:
 
 
 def in_groups(array: Array, pool: Pool) -> Array:
-    """A small array with its channel axis split into groups. A group may lie on several devices, so it is gathered."""
+    """An array with its channel axis split into groups. A group may lie on several devices, so it is gathered."""
     axis, count = pool.channel_groups or (0, 1)
     return split(unshard(array, (axis,)), axis, count)
 

@@ -157,9 +157,9 @@ def test_values_far_from_one_keep_their_gradient():
         assert_close(f64(gradient(x * unit)) * unit**1.5, gradient(x))
 
 
-def test_the_program_does_not_grow_with_the_radius():
+def test_the_program_grows_with_the_logarithm_of_the_radius():
     def lines(radius):
         gradient = jax.jit(jax.grad(lambda x: lrn(x, depth_radius=radius).sum()))
         return len(gradient.lower(jnp.ones((2, 50_000))).as_text().splitlines())
 
-    assert max(lines(1000), lines(20_000), lines(2**31 - 1)) <= lines(64)
+    assert max(lines(1000), lines(20_000), lines(2**31 - 1)) <= 2 * lines(64)

@@ -26,7 +26,7 @@ Formula = Callable[..., Terms]
 
 
 def sum_of_squares(static: Lrn, x: Array) -> Array:
-    return windows_on_cpu.sum_of_squares(static, widen(x)) if static.on_cpu else sum_of_products(static.window, x, x)
+    return windows_on_cpu.sum_of_squares(static, x) if static.on_cpu else sum_of_products(static.window, x, x)
 
 
 def direct_and_pulls(static: Lrn, terms: Formula, dy: Array, x: Array, alpha: Array, lift: Array) -> Pair:
@@ -46,9 +46,9 @@ def direct_and_pulls(static: Lrn, terms: Formula, dy: Array, x: Array, alpha: Ar
 
 def _writing_pulls(static: Lrn, terms: Formula, dy: Array, x: Array, alpha: Array) -> Pair:
     pull = terms(widen(dy), widen(x), sum_of_squares(static, x)).pull
-    pulls = windows_on_cpu.mirrored_sum(static, lax.optimization_barrier(pull), x.dtype)
+    pulls = windows_on_cpu.mirrored_sum(static, lax.optimization_barrier(pull))
     # Stop XLA reusing a cheap power, or squares that it would otherwise never write: both are faster to recompute.
-    if is_cheap(static.beta) and windows_on_cpu.fuses(static.window, x):
+    if windows_on_cpu.shifts_squares(static, x):
         x = lax.optimization_barrier(x)
     elif is_cheap(static.beta):
         alpha = lax.optimization_barrier(alpha)

@@ -7,6 +7,7 @@ from jax import Array, lax
 from jax.scipy.special import xlogy
 
 from jaxnorm._arrays import nan_if_infinite
+from jaxnorm._tuning import polynomials
 from jaxnorm._types import Lrn
 
 
@@ -20,13 +21,8 @@ def divide_by_power(static: Lrn, values: Array, base: Array, beta: Array) -> Arr
 
     It multiplies by one factor at a time, since the whole power can underflow where the result does not.
     """
-    if not static.beta:
-        root = jnp.exp(xlogy(-beta / 2, nan_if_infinite(base)))  # xlogy makes 0 ** 0 come out as 1.
-        return values * root * root
-    if not is_cheap(static.beta):
-        # A GPU has an instruction for exp2, which a CPU computes from exp.
-        exp, base_e = (jnp.exp, 1) if static.on_cpu else (jnp.exp2, math.log(2))
-        root = exp(-static.beta / 2 / base_e * jnp.log(nan_if_infinite(base)))
+    if not static.beta or not is_cheap(static.beta):
+        root = _root_of_power(static, base, beta)
         return values * root * root
     whole, quarters = divmod(int(4 * static.beta), 4)
     if quarters and static.on_cpu:
@@ -35,6 +31,17 @@ def divide_by_power(static: Lrn, values: Array, base: Array, beta: Array) -> Arr
     elif quarters:
         values *= _quarter_powers(lax.rsqrt(nan_if_infinite(base)), quarters)
     return values / nan_if_infinite(base) if whole else values
+
+
+def _root_of_power(static: Lrn, base: Array, beta: Array) -> Array:
+    """`base**(-beta / 2)`."""
+    if not static.beta:
+        return jnp.exp(xlogy(-beta / 2, nan_if_infinite(base)))  # xlogy makes 0 ** 0 come out as 1.
+    if not static.on_cpu:  # A GPU has an instruction for exp2, which a CPU computes from exp.
+        return jnp.exp2(-static.beta / 2 / math.log(2) * jnp.log(nan_if_infinite(base)))
+    if not static.portable and polynomials.can_take(base, -static.beta / 2):
+        return polynomials.power(base, -static.beta / 2)
+    return jnp.exp(-static.beta / 2 * jnp.log(nan_if_infinite(base)))
 
 
 def _quarter_powers(root: Array, quarters: int) -> Array:

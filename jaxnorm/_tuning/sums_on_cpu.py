@@ -14,6 +14,8 @@ from jaxnorm._types import Axes, Shape
 
 # LLVM unrolls a sum of up to this many terms, and can then vectorise the loop around it.
 LONGEST_BLOCK = 14
+# How many blocks of a row lie side by side: a few vectors' worth.
+_LANES = (16, 24)
 
 
 def in_blocks(arrays: Sequence[Array], axes: Axes, most: int) -> list[Array]:
@@ -56,18 +58,24 @@ def _block_sums(arrays: Sequence[Array], cuttable: list[int], most: int) -> tupl
     block = next((size for size in range(most, 6, -1) if length % (halves * size) == 0), min(length // halves, most))
     count = length // (halves * block) if block else 0
 
+    # Neighbours in memory go to different blocks, so that they can share a vector. A row is cut into narrow tiles
+    # first, or the loop would jump about in it, which defeats the prefetcher.
+    lanes = next((lanes for lanes in _LANES if count % lanes == 0 and not inner), count)
+    tiles = (count // lanes,) if lanes < count else ()
+    axis = start + len(tiles)
+
     def cut(array: Array) -> tuple[Array, Array]:
         body, rest = jnp.split(array.reshape(*outer, length, *inner), [halves * block * count], start)
-        # Neighbours in memory go to different blocks, so that they can share a vector.
-        return body.reshape(*outer, halves * block, count, *inner), rest
+        return body.reshape(*outer, *tiles, halves * block, lanes if tiles else count, *inner), rest
 
     def join(sums: Array, rest: Array) -> Array:
+        sums = sums.reshape(*outer, count, *inner)
         return jnp.expand_dims(jnp.concatenate([sums, rest], start), range(start + 1, stop))
 
     bodies, rests = zip(*map(cut, arrays), strict=True)
     if halves == 2:
-        return (join(operator.add(*together(jnp.split(bodies[0], 2, start), [start])), rests[0]),)
-    return tuple(map(join, together(bodies, [start]), rests))
+        return (join(operator.add(*together(jnp.split(bodies[0], 2, axis), [axis])), rests[0]),)
+    return tuple(map(join, together(bodies, [axis]), rests))
 
 
 def _best_run(shape: Shape, cuttable: list[int]) -> tuple[int, int]:
