@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxnorm import _sharding
 from jaxnorm._derivatives import portable_unless_differentiated, saving_only_arguments
+from jaxnorm._groups import in_groups
 from jaxnorm._rules.standardize import standardize
 from jaxnorm._rules.statistics import measure
 from jaxnorm._tuning.fusion import fits_one_kernel, in_long_rows, in_memory, recomputed_on_accelerator
@@ -41,7 +42,7 @@ def _with_groups_as_rows(pool: Pool, axis: int, x: Array, affine: Affine, mask: 
     """Groups with no other axis to pool. Statistics for each channel would be as large as `x`."""
 
     def split(array: Array) -> Array:
-        return jnp.expand_dims(array, axis) if array.shape[axis] == 1 else _sharding.in_groups(array, pool)
+        return jnp.expand_dims(array, axis) if array.shape[axis] == 1 else in_groups(array, pool)
 
     rows = dataclasses.replace(pool, axes=(axis + 1,), channel_groups=None)
     affine = affine._replace(scale=split(affine.scale), offset=split(affine.offset))

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxnorm._arrays import masked
-from jaxnorm._types import Axes, IndexGroups, Names, Pool
+from jaxnorm._types import Axes, IndexGroups, Names
 
 
 def sum_over(values: Sequence[Array], names: Names, groups: IndexGroups | None) -> list[Array]:
@@ -72,24 +72,6 @@ def _group_numbers(groups: IndexGroups) -> Array:
 def per_member(array: Array, names: Names) -> Array:
     """Give each member of a named `vmap` its own copy, so that its gradient is summed last, when small."""
     return jnp.where(lax.axis_index(names) < 0, 0, array) if names else array
-
-
-def in_groups(array: Array, pool: Pool) -> Array:
-    """An array with its channel axis split into groups. A group may lie on several devices, so it is gathered."""
-    axis, count = pool.channel_groups or (0, 1)
-    return split(unshard(array, (axis,)), axis, count)
-
-
-def per_channel(array: Array, pool: Pool, x: Array) -> Array:
-    """Statistics that broadcast to `x`: those of a group are repeated for each of its channels."""
-    if pool.channel_groups:
-        axis, count = pool.channel_groups
-        by_group = jnp.expand_dims(array, axis + 1)
-        array = join(
-            jnp.broadcast_to(by_group, (*array.shape[: axis + 1], x.shape[axis] // count, *array.shape[axis + 1 :])),
-            axis,
-        )
-    return like(array, x)
 
 
 def align(x: Array, *others: Any) -> tuple[Any, ...]:

@@ -163,6 +163,42 @@ def test_an_overflowed_variance_gives_nan(function):
     assert np.isnan([function(x), value_and_pullback(function, x, x)[0]]).all()
 
 
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize(
+    ("ours", "plain"),
+    [
+        (lambda x: batch_norm_train(x)[0], partial(own_statistics_plain, axes=(0, 1))),
+        (lambda x: batch_moments(x).variance, partial(jnp.var, axis=(0, 1))),
+        (layer_norm, partial(own_statistics_plain, axes=-1)),
+        (rms_norm, partial(own_statistics_plain, axes=-1, centred=False)),
+        (partial(group_norm, num_groups=4), partial(group_plain, groups=4)),
+    ],
+    ids=["batch", "moments", "layer", "rms", "group"],
+)
+def test_a_small_gradient_survives_a_huge_variance(ours, plain):
+    for deviation in (1e9, 1e10, 1e15, 1e18):
+        x = normal((3, 20, 16), 0, "float32", deviation, deviation)
+        dy = normal(ours(x).shape, 1) * 1e-10
+        (dx,), (exact,) = value_and_pullback(ours, dy, x)[1], value_and_pullback(plain, f64(dy), f64(x))[1]
+        assert relative_error(dx, exact) < 1e-6
+
+
+@pytest.mark.parametrize("beta", [0.01, 0.6, 1.2, 1.95, 1.99, 2.3, -0.6])
+def test_a_general_power_over_the_whole_range(beta):
+    # Beyond this range y itself is no normal number.
+    reach = min(18, 30 / abs(1 - 2 * beta))
+    for x, roundings in [(np.linspace(0.5, 2, 5000), 6), (np.logspace(-reach, reach, 5000), 150)]:
+        x, function = np.float32(x), partial(lrn, depth_radius=0, bias=0, beta=beta)
+        for y in (function(x), jax.vjp(function, x)[0]):
+            np.testing.assert_allclose(y, f64(x) ** (1 - 2 * beta), rtol=roundings * 2**-23)
+
+
+def test_a_general_power_of_a_negative_base_is_nan():
+    y, _ = jax.vjp(partial(lrn, depth_radius=0, bias=-2, beta=0.6), np.float32([1, 2]))
+    assert np.isnan(y[0])
+    assert_values(y[1], 2**0.4)
+
+
 def test_lrn_near_the_largest_floats():
     assert_values(lrn([5e18, 1e19]), [0.447214, 0.894427])
     assert_values(lrn_grad([5e18, 1e19], [1e10, 0]) * 1e10, [7.155418, -3.577709])

@@ -86,11 +86,12 @@ def everything(x, dy, scale):
         lambda x: jaxnorm.layer_norm(x, scale=scale, mask=MASK),
         lambda x: jaxnorm.rms_norm(x, axis=(1, 3)),
         lambda x: jaxnorm.group_norm(x, 3, scale=scale),
+        lambda x: jaxnorm.group_norm(x, 3, scale=scale, batch_axis=(0, 1, 2), mask=MASK),
         lambda x: jaxnorm.instance_norm(x, offset=scale, mask=np.arange(14).reshape(1, 1, 14, 1) < 9),
     ]
     return (
         [value_and_pullback(function, dy, x) for function in functions],
-        [function(x) for function in functions[-4:]],
+        [function(x) for function in functions[-5:]],
         jaxnorm.lrn_grad(x, dy),
         jaxnorm.batch_norm_grad(x, dy, scale, 2.0, scale=scale),
         jaxnorm.batch_norm_step(x, running, training=True),

@@ -117,6 +117,22 @@ def test_matches_the_formula_and_autodiff(name, data, dtype):
     assert_close(rest, expected_rest)
 
 
+@pytest.mark.parametrize("mask_shape", [(5, 12), (1, 12), (5, 1)])
+def test_groups_of_flat_features(mask_shape):
+    x, dy, scale = normal((5, 12)), normal((5, 12), 1), normal(12, 2)
+    mask = np.broadcast_to(normal(mask_shape, 3) < 0.5, x.shape)
+
+    def plain(x, scale):
+        z = own_statistics_plain(x.reshape(5, 3, 4), 2, 0.1, mask.reshape(5, 3, 4))
+        return jnp.where(mask, z.reshape(5, 12) * scale[None], 0)
+
+    def ours(x, scale):
+        return group_norm(x, 3, scale=scale, epsilon=0.1, mask=mask[: mask_shape[0], : mask_shape[1]])
+
+    expected = value_and_pullback(plain, dy, x, scale)
+    assert_close((ours(x, scale), value_and_pullback(ours, dy, x, scale)), (expected[0], expected))
+
+
 def test_rms_over_two_middle_axes():
     x = normal((2, 3, 5, 4))
     assert_close(rms_norm(x, axis=(1, 2)), own_statistics_plain(f64(x), (1, 2), centred=False))

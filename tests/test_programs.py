@@ -20,7 +20,7 @@ with_barriers = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Earli
 class Program:
     """Forward and backward. Sizes are in float32 arrays of the shape of x."""
 
-    kernels: int
+    kernels: int  # But for the steps that JAX 0.7 cuts each long sum into.
     loops: list[hlo.Kernel]  # The kernels that read or write a large array.
     passes: float
     temporaries: float
@@ -43,7 +43,7 @@ def compiled(function, shape, dtype="float32"):
     program = jax.jit(both_ways).lower(x, x).compile()
     kernels, size = hlo.kernels(program.as_text()), 4 * x.size
     return Program(
-        len(kernels),
+        sum(not kernel.name.startswith("reduce-window") for kernel in kernels),
         [kernel for kernel in kernels if kernel.bytes > 0.4 * size],
         sum(kernel.bytes for kernel in kernels) / size,
         program.memory_analysis().temp_size_in_bytes / size,
@@ -63,7 +63,7 @@ lrn = partial(jaxnorm.lrn, depth_radius=2, beta=0.75)
 def test_a_sampled_pivot_and_block_sums_leave_four_loops(shape):
     program = compiled(train, shape)
     assert len(program.loops) == 4
-    assert program.kernels <= 19
+    assert program.kernels <= 16
     assert program.passes < 9.5
     assert program.temporaries < 0.3
     # Arithmetic on per-channel values is done once, outside these loops.
@@ -117,6 +117,14 @@ def test_the_other_norms_write_no_large_temporary(function):
     assert program.temporaries < 0.3
 
 
+def test_a_row_is_summed_in_narrow_tiles():
+    assert {loop.shape[-1] for loop in compiled(jaxnorm.layer_norm, (512, 1024)).loops} == {16, 1024}
+
+
+def test_groups_of_flat_features_are_rows():
+    assert compiled(partial(jaxnorm.group_norm, num_groups=32), (256, 4096)).temporaries < 0.5
+
+
 def test_a_groups_statistics_are_repeated_before_the_loops():
     group, instance = (
         compiled(f, (4, 256, 768)) for f in (partial(jaxnorm.group_norm, num_groups=32), jaxnorm.instance_norm)
@@ -126,8 +134,8 @@ def test_a_groups_statistics_are_repeated_before_the_loops():
 
 @pytest.mark.parametrize(
     ("options", "shape", "loops", "temporaries"),
-    [({}, LAST, 6, 2.1), ({"axis": 1}, FIRST, 3, 1.0), ({"depth_radius": 16}, LAST, 11, 2.5)],
-    ids=["channels last", "channels first", "wide"],
+    [({}, LAST, 5, 2.1), ({"axis": 1}, FIRST, 3, 1.0), ({"depth_radius": 5}, LAST, 6, 2.4)],
+    ids=["channels last", "channels first", "wider"],
 )
 def test_lrn_recomputes_its_terms_and_keeps_its_window_sums_as_written(options, shape, loops, temporaries):
     program = compiled(partial(lrn, **options), shape)
@@ -138,10 +146,22 @@ def test_lrn_recomputes_its_terms_and_keeps_its_window_sums_as_written(options, 
     assert not {"power", "exponential"} & set(program.operations)
 
 
-def test_a_box_writes_the_sums_along_its_first_axis():
-    assert len(compiled(partial(lrn, depth_radius=1, axis=(1, 2)), LAST).loops) <= 8
+def test_a_general_power_takes_no_logarithm():
+    assert not {"power", "exponential", "log"} & set(compiled(partial(lrn, beta=0.6), LAST).operations)
 
 
+def test_16_bit_values_are_not_shifted_beside_the_power():
+    def edges(dtype):
+        return compiled(partial(lrn, axis=1), FIRST, dtype).operations.count("pad")
+
+    assert edges("bfloat16") < edges("float32") / 2
+
+
+def test_a_box_is_summed_from_one_padded_copy():
+    assert len(compiled(partial(lrn, depth_radius=1, axis=(1, 2)), LAST).loops) <= 6
+
+
+@with_barriers
 def test_a_wide_window_is_summed_in_two_levels():
-    text = jax.jit(partial(lrn, depth_radius=24)).lower(jnp.ones(LAST)).as_text()
-    assert text.count("window_dimensions = array<i64: 1, 1, 1, 7>") == 2
+    # Three sums of 49 values each, and the squares' again for dx.
+    assert compiled(partial(lrn, depth_radius=24), LAST).operations.count("add") < 2 * 49

@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxnorm import _sharding
 from jaxnorm._arrays import count_along, masked, reciprocal
+from jaxnorm._groups import in_groups
 from jaxnorm._tuning.sampling import largest_valid
 from jaxnorm._types import Axes, IndexGroups, Names, Pool, Statistics
 
@@ -37,7 +38,7 @@ def merge_along(parts: Statistics, axes: Axes) -> Statistics:
 def merge_pool(statistics: Statistics, pool: Pool) -> Statistics:
     """From each channel's statistics on one device, those of the whole pool."""
     if pool.channel_groups:
-        statistics = _merge_away([_sharding.in_groups(field, pool) for field in statistics], pool.channel_groups[0] + 1)
+        statistics = _merge_away([in_groups(field, pool) for field in statistics], pool.channel_groups[0] + 1)
     mapped, on_mesh = _sharding.split_names(pool.names, pool.index_groups)
     if mapped:
         statistics = _merge_over(statistics, mapped, pool.index_groups)

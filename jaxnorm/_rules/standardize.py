@@ -17,7 +17,7 @@ from jaxnorm import _sharding
 from jaxnorm._arrays import widen
 from jaxnorm._rules import normalize
 from jaxnorm._rules.statistics import track
-from jaxnorm._tuning.fusion import computed_once
+from jaxnorm._tuning.fusion import for_each_channel
 from jaxnorm._types import Affine, Pool, Statistics
 
 
@@ -28,21 +28,16 @@ def standardize(
 
     Call it under `saving_only_arguments`, or the backward pass keeps a float32 copy of `x`.
     """
-    pivot, count = _for_each_channel(pool, x, known.pivot, known.count)
+    pivot, count = for_each_channel(pool, x, known.pivot, known.count)
     # Both rules get the same wide array: their parts of dx nearly cancel, so neither may be rounded alone.
     d = widen(x) - pivot if pool.centred else widen(x)
-    mean, variance = track(pool, known, d, mask)
+    statistics, variance, unit = track(pool, known, d, mask)
 
     # An overflowed variance must show in y, not flatten it: its remainder is NaN. An empty channel's must not be 0.
     divisor = jnp.where(known.count > 0, jnp.fmod(variance, jnp.finfo(variance.dtype).max), 1)
-    rest, divisor = _for_each_channel(pool, x, *(_sharding.per_member(value, pool.names) for value in (mean, divisor)))
+    own = (_sharding.per_member(value, pool.names) for value in (statistics.mean_minus_pivot, divisor))
+    rest, divisor = for_each_channel(pool, x, *own)
     if pool.keep_padding and mask is not None:
         mask |= jnp.isfinite(d) & (count > 0)
     dtype = x.dtype if pool.dtype is None else pool.dtype
-    y = normalize.apply(dtype, d, None, rest if pool.centred else None, divisor, affine, mask)
-    return y, known._replace(mean_minus_pivot=mean, variance=variance)
-
-
-def _for_each_channel(pool: Pool, x: Array, *statistics: Array) -> list[Array]:
-    repeated = [_sharding.per_channel(array, pool, x) for array in statistics]
-    return computed_once(*repeated, portable=pool.portable) if pool.channel_groups else repeated
+    return normalize.apply(dtype, d, None, rest if pool.centred else None, divisor, unit, affine, mask), statistics

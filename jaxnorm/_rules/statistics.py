@@ -17,30 +17,29 @@ from jax import Array, lax
 from jaxnorm import _sharding
 from jaxnorm._arrays import count_along, masked, reciprocal, wide_dtype, widen
 from jaxnorm._derivatives import known_to_be, with_gradient
+from jaxnorm._groups import in_groups
 from jaxnorm._rules.parts import merge_along, merge_pool
-from jaxnorm._tuning.fusion import computed_once, fits_one_kernel
+from jaxnorm._tuning.fusion import computed_once, fits_one_kernel, for_each_channel
 from jaxnorm._tuning.reductions import sums_over
 from jaxnorm._tuning.sampling import from_sample, sum_of_sample
 from jaxnorm._types import Pool, Statistics
 
 
-def _backward(pool: Pool, cotangents: Sequence[Array], d: Array, root: Array, mask: Array | None) -> tuple:
+def _backward(pool: Pool, cotangents: Sequence[Array], d: Array, factor: Array, mask: Array | None) -> tuple:
+    scaled = masked(d, mask) * factor
     if not pool.centred:
-        return masked(2 * root * root * cotangents[0] * masked(d, mask), mask), None, None
-    dsecond, dfirst = cotangents
-    slope, constant = computed_once(2 * root * root * dsecond, root * root * dfirst)
-    return masked(constant + slope * masked(d, mask), mask), None, None
+        return masked(2 * factor * cotangents[0] * scaled, mask), None, None
+    dsquares, dtotal = cotangents
+    slope, constant = computed_once(2 * factor * dsquares, factor * dtotal)
+    return masked(constant + slope * scaled, mask), None, None
 
 
 @with_gradient(_backward)
-def _forward(pool: Pool, d: Array, root: Array, mask: Array | None) -> Sequence[Array]:
-    """This device's share of mean(d**2) and, if the pool is centred, of mean(d). `root` is 1 / sqrt(count)."""
-    # Scaled before they are squared or added, the terms overflow only if the result does.
-    scaled = masked(d, mask) * root
-    if not pool.centred:
-        return list(sums_over(pool.axes, jnp.square(scaled), portable=pool.portable))
-    second, first = sums_over(pool.axes, jnp.square(scaled), scaled, portable=pool.portable)
-    return [second, first * root]
+def _forward(pool: Pool, d: Array, factor: Array, mask: Array | None) -> Sequence[Array]:
+    """This device's sum of `(d * factor)**2` and, if the pool is centred, of `d * factor`."""
+    scaled = masked(d, mask) * factor
+    terms = (jnp.square(scaled), scaled) if pool.centred else (jnp.square(scaled),)
+    return list(sums_over(pool.axes, *terms, portable=pool.portable))
 
 
 def measure(pool: Pool, x: Array, mask: Array | None) -> Statistics:
@@ -56,20 +55,26 @@ def measure(pool: Pool, x: Array, mask: Array | None) -> Statistics:
     return merge_pool(statistics, pool)
 
 
-def track(pool: Pool, known: Statistics, d: Array, mask: Array | None) -> tuple[Array, Array]:
-    """The `known` mean and variance of `d`, which is `x - known.pivot`, as functions of `d`."""
+def track(pool: Pool, known: Statistics, d: Array, mask: Array | None) -> tuple[Statistics, Array, Array]:
+    """The `known` statistics as functions of `d`, which is `x - known.pivot`.
+
+    Also the variance in multiples of a unit, and each channel's unit: the gradient of a huge variance would underflow.
+    """
     if pool.portable:
-        return known.mean_minus_pivot, known.variance
-    shares = _forward(pool, *_sharding.align(d, _sharding.per_channel(_root(known.count), pool, d), mask))
+        return known, known.variance, jnp.ones((1,) * d.ndim, d.dtype)
+    bits, root = jnp.finfo(d.dtype).maxexp, _root(known.count)
+    is_huge = known.variance > 2.0 ** (bits // 2)
+    length, per_length = (jnp.where(is_huge, 2.0**power, d.dtype.type(1)) for power in (bits // 3, -(bits // 3)))
+    factor, unit = for_each_channel(pool, d, root / length, length * length)
+    shares = _forward(pool, *_sharding.align(d, factor, mask))
     if pool.channel_groups:
-        shares = [_sharding.in_groups(share, pool).sum(pool.channel_groups[0] + 1) for share in shares]
+        shares = [in_groups(share, pool).sum(pool.channel_groups[0] + 1) for share in shares]
     # The collective stays outside the rule, where JAX differentiates it correctly under every kind of map.
-    totals = _sharding.sum_over(shares, pool.names, pool.index_groups)
-    if not pool.centred:
-        return known.mean_minus_pivot, known_to_be(known.variance, *totals)
-    second, first = totals
-    mean = known_to_be(known.mean_minus_pivot, first)
-    return mean, known_to_be(known.variance, second - mean * mean)
+    second, *total = _sharding.sum_over(shares, pool.names, pool.index_groups)
+    first = known_to_be(known.mean_minus_pivot * per_length, total[0] * root) if total else jnp.zeros_like(second)
+    variance = known_to_be(known.variance * per_length * per_length, second - first * first)
+    mean = known_to_be(known.mean_minus_pivot, first * length)
+    return known._replace(mean_minus_pivot=mean, variance=variance * length * length), variance, unit
 
 
 def _in_one_pass(pool: Pool, x: Array, mask: Array | None) -> Statistics:
@@ -79,7 +84,8 @@ def _in_one_pass(pool: Pool, x: Array, mask: Array | None) -> Statistics:
         return Statistics(*jnp.broadcast_arrays(*[jnp.zeros_like(second)] * 2, second, count))
     pivot = from_sample(_pivot, pool, x, mask)
     pivot, root = computed_once(*jnp.broadcast_arrays(pivot, _root(count)), portable=pool.portable)
-    second, first = _forward(pool, *_sharding.align(widen(x) - pivot, root, mask))
+    second, total = _forward(pool, *_sharding.align(widen(x) - pivot, root, mask))
+    first = total * root
     # An overflowed variance is infinite, not inf - inf.
     return Statistics(*jnp.broadcast_arrays(pivot, first, second - masked(first * first, jnp.isfinite(second)), count))
 
@@ -97,4 +103,5 @@ def _pivot(pool: Pool, values: Array, mask: Array | None, anchor: Array) -> Arra
 
 
 def _root(count: Array) -> Array:
+    """Multiplied by this before they are squared or added, the terms of a mean overflow only if it does."""
     return jnp.sqrt(reciprocal(count))

@@ -11,6 +11,7 @@ from jax import Array, export, lax
 
 from jaxnorm import _sharding
 from jaxnorm._derivatives import known_to_be
+from jaxnorm._groups import per_channel
 from jaxnorm._lowering import Target, per_target
 from jaxnorm._types import Axes, Pool
 
@@ -42,6 +43,12 @@ def computed_once(*values: Array, portable: bool = False) -> list[Array]:
     if portable:
         return spelling(Target(is_cpu=True, devices=1), *values)
     return per_target(spelling, *values, transpose=spelling)
+
+
+def for_each_channel(pool: Pool, x: Array, *statistics: Array) -> list[Array]:
+    """Repeat each group's statistics here, so that a loop over `x` does not divide to find them."""
+    repeated = [per_channel(array, pool, x) for array in statistics]
+    return computed_once(*repeated, portable=pool.portable) if pool.channel_groups else repeated
 
 
 def in_long_rows(y: Array, axes: Axes) -> Array:

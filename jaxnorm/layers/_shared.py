@@ -41,6 +41,15 @@ def is_complex(*arrays_or_dtypes: Any) -> bool:
     )
 
 
+def is_complex_in_flax(layer: Any, x: Array) -> bool:
+    return is_complex(jnp.asarray(x), layer.dtype, layer.param_dtype)
+
+
+def flax_options(layer: Any) -> dict[str, Any]:
+    """The options that every norm of linen and NNX has."""
+    return {"epsilon": layer.epsilon, "axis_name": layer.axis_name, "index_groups": layer.axis_index_groups}
+
+
 def distinct_axes(axis: Axis, x: Array) -> Axes:
     """Axes as Flax reads them: in the order of `x`, and each once."""
     given = as_integers(axis, "axis")

@@ -32,7 +32,7 @@ class BatchNorm(nn.BatchNorm):
 
     @nn.compact
     def __call__(self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None) -> Array:
-        if _is_complex(self, x):
+        if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, use_running_average, mask=mask)
         return _batch_norm(self, x, _is_training(self, use_running_average), mask)
 
@@ -76,7 +76,7 @@ class LayerNorm(nn.LayerNorm):
 
     @nn.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if _is_complex(self, x):
+        if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, mask=mask)
         return _normalize(self, x, mask, self.reduction_axes, self.feature_axes)
 
@@ -86,7 +86,7 @@ class RMSNorm(nn.RMSNorm):
 
     @nn.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if _is_complex(self, x):
+        if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, mask=mask)
         return _normalize(self, x, mask, self.reduction_axes, self.feature_axes, centred=False)
 
@@ -98,7 +98,7 @@ class GroupNorm(nn.GroupNorm):
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         one_is_given = (self.num_groups is None) != (self.group_size is None)
         # Flax has the errors for groups that are given twice, or that do not fit.
-        if _is_complex(self, x) or not one_is_given or x.shape[-1] % (self.group_size or 1):
+        if _shared.is_complex_in_flax(self, x) or not one_is_given or x.shape[-1] % (self.group_size or 1):
             return super().__call__(x, mask=mask)
         num_groups = self.num_groups if self.group_size is None else x.shape[-1] // self.group_size
         return _normalize(self, x, mask, _shared.group_axes(self.reduction_axes, x), -1, num_groups=num_groups)
@@ -109,7 +109,7 @@ class InstanceNorm(nn.InstanceNorm):
 
     @nn.compact
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if _is_complex(self, x):
+        if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, mask=mask)
         return _normalize(self, x, mask, _shared.instance_axes(self.feature_axes, x), self.feature_axes)
 
@@ -124,10 +124,6 @@ class LocalResponseNorm(_shared.with_lrn_options(nn.Module)):  # type: ignore[mi
 
     def __call__(self, x: Array) -> Array:
         return _shared.lrn(self, x)
-
-
-def _is_complex(layer: Any, x: Array) -> bool:
-    return _shared.is_complex(jnp.asarray(x), layer.dtype, layer.param_dtype)
 
 
 def _is_training(layer: Any, use_running_average: bool | None) -> bool:
@@ -147,7 +143,7 @@ def _parameters(layer: Any, x: Array, features: Axis) -> tuple[Array | None, Arr
 def _normalize(layer: Any, x: Array, mask: Array | None, reduced: Axis, features: Axis, **options: Any) -> Array:
     x = jnp.asarray(x)
     scale, bias, dtype = _parameters(layer, x, features)
-    options |= {"epsilon": layer.epsilon, "axis_name": layer.axis_name, "index_groups": layer.axis_index_groups}
+    options |= _shared.flax_options(layer)
     return _shared.own_statistics(x, scale, bias, mask, dtype=dtype, reduced=reduced, features=features, **options)
 
 

@@ -30,7 +30,7 @@ class BatchNorm(nnx.BatchNorm):
     """
 
     def __call__(self, x: Array, use_running_average: bool | None = None, *, mask: Array | None = None) -> Array:
-        if _is_complex(self, x):
+        if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, use_running_average, mask=mask)
         return _batch_norm(self, x, _is_training(self, use_running_average), mask)
 
@@ -73,7 +73,7 @@ class LayerNorm(nnx.LayerNorm):
     """
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if _is_complex(self, x):
+        if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, mask=mask)
         return _normalize(self, x, mask, self.reduction_axes, self.feature_axes)
 
@@ -82,7 +82,7 @@ class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm`."""
 
     def __call__(self, x: Array, mask: Array | None = None) -> Array:
-        if _is_complex(self, x):
+        if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, mask=mask)
         return _normalize(self, x, mask, self.reduction_axes, self.feature_axes, centred=False)
 
@@ -91,7 +91,7 @@ class GroupNorm(nnx.GroupNorm):
     """`flax.nnx.GroupNorm`. Its mask may also broadcast over the channels."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if _is_complex(self, x):
+        if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, mask=mask)
         return _normalize(self, x, mask, _shared.group_axes(self.reduction_axes, x), -1, num_groups=self.num_groups)
 
@@ -100,7 +100,7 @@ class InstanceNorm(nnx.InstanceNorm):
     """`flax.nnx.InstanceNorm`."""
 
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
-        if _is_complex(self, x):
+        if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, mask=mask)
         return _normalize(self, x, mask, _shared.instance_axes(self.feature_axes, x), self.feature_axes)
 
@@ -118,10 +118,6 @@ class LocalResponseNorm(dataclasses.dataclass(_shared.with_lrn_options(nnx.Modul
 
     def __call__(self, x: Array) -> Array:
         return _shared.lrn(self, x)
-
-
-def _is_complex(layer: Any, x: Array) -> bool:
-    return _shared.is_complex(jnp.asarray(x), layer.dtype, layer.param_dtype)
 
 
 def _is_training(layer: Any, use_running_average: bool | None) -> bool:
@@ -145,7 +141,7 @@ def _promoted(layer: Any, x: Array, *statistics: Array) -> tuple[Any, ...]:
 
 def _normalize(layer: Any, x: Array, mask: Array | None, reduced: Axis, features: Axis, **options: Any) -> Array:
     x, scale, bias, dtype = _promoted(layer, x)
-    options |= {"epsilon": layer.epsilon, "axis_name": layer.axis_name, "index_groups": layer.axis_index_groups}
+    options |= _shared.flax_options(layer)
     return _shared.own_statistics(x, scale, bias, mask, dtype=dtype, reduced=reduced, features=features, **options)
 
 
