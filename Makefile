@@ -10,7 +10,7 @@ UPGRADES := $(addprefix JAX_,$(addsuffix =1,REMAT3 CUSTOM_VJP3 CUSTOM_JVP3 REMAT
 STEADY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 MALLOC_ARENA_MAX=1
 
 .PHONY: demo test test-accelerator test-oldest test-newest test-upgrades test-deployment test-package lint docs notebooks
-.PHONY: bench accuracy conformance port h100 gpu
+.PHONY: bench accuracy conformance port h100 gpu gpu-tests gpu-times gpu-rehearsal
 
 demo: .venv/demo.done
 	$(BIN)/python examples/digits.py
@@ -50,8 +50,8 @@ notebooks: .venv-oldest/done
 	PATH="$(abspath .venv-oldest/bin):$$PATH" jupyter nbconvert --to notebook --execute $(WRITE) \
 		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
-bench: .venv-peers/done
-	$(STEADY) $(PEERS)/python -m benchmarks $(or $(ARGS),--output docs/benchmark.md)
+bench: .venv-bench/done
+	$(STEADY) .venv-bench/bin/python -m benchmarks $(or $(ARGS),--output docs/benchmark.md)
 
 accuracy: .venv-peers/done
 	$(PEERS)/python -m benchmarks.accuracy
@@ -67,12 +67,20 @@ port: .venv-peers/done
 h100: .venv-h100/done
 	JAX_PLATFORMS=cpu .venv-h100/bin/python -m benchmarks.h100 $(or $(ARGS),--output docs/h100.md)
 
-# Installs nothing. It needs jax, flax, equinox, torch, pytest, pytest-xdist, chex and hypothesis.
-gpu: export XLA_PYTHON_CLIENT_PREALLOCATE=false
-gpu:
-	@$(PYTHON) -c "import jax, sys; sys.exit(jax.default_backend() != 'gpu' and 'JAX finds no GPU.')"
-	$(PYTHON) -m pytest -q -n 8 $(CORE)
+# These install nothing. They need jax, flax, equinox, torch, pytest, pytest-xdist, chex and hypothesis.
+BACKEND := gpu
+gpu-%: export XLA_PYTHON_CLIENT_PREALLOCATE=false
+gpu: gpu-tests gpu-times
+
+gpu-tests:
+	@$(PYTHON) -c "import jax, sys; sys.exit(jax.default_backend() != '$(BACKEND)' and 'JAX finds no GPU.')"
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 $(CORE)
+
+gpu-times:
 	$(PYTHON) -m benchmarks --gpu --peers torch torch_compile $(ARGS)
+
+gpu-rehearsal: .venv-bench/done
+	JAXNORM_FORMULATION=accelerator $(MAKE) gpu BACKEND=cpu PYTHON=.venv-bench/bin/python ARGS="--tiny $(ARGS)"
 
 .venv/uv.done:
 	$(PYTHON) -m venv .venv
@@ -98,6 +106,11 @@ NEWEST_PYTHON ?= >=3.12
 .venv-h100/done: pyproject.toml .venv/uv.done
 	$(BIN)/uv venv -q --clear --python "$(NEWEST_PYTHON)" $(@D)
 	$(BIN)/uv pip install -q --python $(@D) -e . --group h100
+	touch $@
+
+.venv-bench/done: pyproject.toml .venv/uv.done
+	$(BIN)/uv venv -q --clear --python "$(NEWEST_PYTHON)" $(@D)
+	$(BIN)/uv pip install -q --python $(@D) -e . --group bench
 	touch $@
 
 .venv-deploy/done: pyproject.toml .venv/uv.done

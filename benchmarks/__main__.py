@@ -1,6 +1,8 @@
 """Time jaxnorm beside its peers. `make bench` sets up the environment and runs this."""
 
 import argparse
+import shlex
+import sys
 from pathlib import Path
 
 import jax
@@ -8,10 +10,11 @@ import jax
 from benchmarks import cases, layers, report
 
 FRAMEWORKS = ["torch", "torch_compile", "tensorflow", "onnxruntime"]
-PARTS = ["lrn", "batch_norm", "norms", "models", "eager", "compilation", "interfaces", "growth"]
+PARTS = ["lrn", "batch_norm", "norms", "small", "models", "eager", "compilation", "interfaces", "growth"]
 LEGEND = """A peer's column is its time divided by jaxnorm's, so above 1 jaxnorm is faster. An empty cell means that
-the peer has no kernel for the case. "Copies" is jaxnorm's time in copies of `x`. "Temporaries" is its scratch memory
-in float32 arrays the size of `x`. LRN has radius 2 and beta 0.75 unless the case says otherwise."""
+the peer has no kernel for the case. "Copies" is jaxnorm's time in copies of `x`. "Passes" is what its compiled kernels
+read and write, in arrays like `x`, and "Temporaries" its scratch memory, in float32 arrays of that shape. LRN has
+radius 2 and beta 0.75 unless the case says otherwise."""
 
 
 def main():
@@ -21,43 +24,54 @@ def main():
     parser.add_argument("--match", default="", help="time only the cases whose name holds this text")
     parser.add_argument("--seed", type=int, default=0, help="draws the odd shapes")
     parser.add_argument("--gpu", action="store_true", help="time the GPU cases instead")
+    parser.add_argument("--tiny", action="store_true", help="rehearse the GPU cases on tiny inputs, on any device")
     parser.add_argument("--output", type=Path, help="also write the tables to this file, and a chart beside it")
     options = parser.parse_args()
 
-    if options.gpu:
-        jax.devices("gpu")  # Raises if there is none.
-        results = layers.run(cases.gpu_cases(), options.peers, directions=[True])
-        sections = [layers.gpu_summary(results), *layers.case_tables(results)]
-    else:
-        groups = {
-            "lrn": cases.lrn_cases(options.seed),
-            "batch_norm": cases.batch_norm_cases(options.seed),
-            "norms": cases.norm_cases(),
-        }
-        chosen = [case for part in options.parts for case in groups.get(part, ()) if options.match in str(case)]
-        results = layers.run(chosen, options.peers)
-        sections = [layers.summary(results), *layers.case_tables(results)] if results else []
-        sections += [other_part(part) for part in options.parts if part not in groups]
-
-    if options.output and results:
-        both_ways = layers.by_group([result for result in results if result.backward])
-        report.chart(both_ways, options.output.with_suffix(".png"))
-        sections.insert(1, f"![jaxnorm's lead in each case]({options.output.with_suffix('.png').name})\n\n{LEGEND}")
-    command = f"make {'gpu' if options.gpu else 'bench'}"
-    if not options.gpu and (options.peers, options.parts) != (FRAMEWORKS, PARTS):
-        command += f' ARGS="--peers {" ".join(options.peers)} --parts {" ".join(options.parts)}"'
+    sections = on_gpu(options) if options.gpu else on_cpu(options)
     packages = dict.fromkeys(["jax", "flax", *(peer.removesuffix("_compile") for peer in options.peers)])
-    origin = f"One run of `{command}` on {report.machine(packages)}."
+    origin = f"One run of `{shlex.join(['python', '-m', 'benchmarks', *sys.argv[1:]])}` on {report.machine(packages)}."
     text = "\n\n".join(["# Benchmark results", origin, *sections]) + "\n"
     print(text)
     if options.output:
         options.output.write_text(text)
 
 
-def other_part(name):
-    from benchmarks import models, overheads
+def chosen(options, parts):
+    return [case for part in options.parts for case in parts.get(part, ()) if options.match in str(case)]
 
-    return models.run() if name == "models" else getattr(overheads, name)()
+
+def on_cpu(options):
+    parts = {
+        "lrn": cases.lrn_cases(options.seed),
+        "batch_norm": cases.batch_norm_cases(options.seed),
+        "norms": cases.norm_cases(),
+    }
+    results = layers.run(chosen(options, parts), options.peers)
+    sections = [layers.summary(results), LEGEND, *layers.case_tables(results)] if results else []
+    if options.output and results:
+        chart = options.output.with_suffix(".png")
+        report.chart(layers.by_group([result for result in results if result.backward]), chart)
+        sections.insert(1, f"![jaxnorm's lead in each case]({chart.name})")
+    return sections + [other_part(part) for part in options.parts if part not in parts]
+
+
+def on_gpu(options):
+    if not options.tiny:
+        jax.devices("gpu")  # Raises if there is none.
+
+    def measure(case):
+        return layers.measure(cases.shrunk(case) if options.tiny else case, True, options.peers, apart=True)
+
+    large, small = (list(map(measure, chosen(options, parts))) for parts in cases.gpu_cases())
+    return [layers.gpu_summary(large), LEGEND, *layers.case_tables(large + small)]
+
+
+def other_part(name):
+    from benchmarks import models, overheads, small
+
+    modules = {"models": models, "small": small}
+    return modules[name].run() if name in modules else getattr(overheads, name)()
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """The layers that are timed. Shapes are written (N, C, ...), whatever the layout."""
 
 import dataclasses
+import functools
 import itertools
 
 import numpy as np
@@ -33,7 +34,12 @@ class Case:
         return " ".join(word for word in [*words, *self.details()] if word)
 
     def noise(self, seed, shape=None):
-        return np.random.default_rng(seed).standard_normal(shape or self.stored_shape, np.float32)
+        return _noise(seed, shape or self.stored_shape)
+
+
+@functools.lru_cache(8)
+def _noise(seed, shape):
+    return np.random.default_rng(seed).standard_normal(shape, np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +53,7 @@ class Lrn(Case):
 
     @property
     def window_axes(self):
-        return tuple(a for a in (1, 2, 3) if (a != self.axis) == self.within_channel)
+        return tuple(a for a in range(1, len(self.shape)) if (a != self.axis) == self.within_channel)
 
     def details(self):
         yield f"r={self.radius}" if self.radius != 2 else ""
@@ -138,6 +144,8 @@ def lrn_cases(seed):
         yield from (Lrn(second, last, radius=radius) for radius in (1, 5, 16, 64))
         yield Lrn((16, *GOOGLENET[0]), last, radius=1, within_channel=True)
     yield from itertools.starmap(Lrn, odd_shapes(seed))
+    betas = np.random.default_rng(seed).uniform(0.3, 1.2, 4).round(3).tolist()
+    yield from (Lrn(*odd, beta=beta) for odd, beta in zip(odd_shapes(seed + 2), betas, strict=True))
 
 
 def batch_norm_cases(seed):
@@ -152,13 +160,27 @@ def batch_norm_cases(seed):
 
 
 def gpu_cases():
-    """Inputs far larger than a GPU's cache, and small ones."""
-    for last, dtype in itertools.product(LAYOUTS, ["float32", "bfloat16"]):
-        yield Lrn((512, *ALEXNET[0]), last, dtype)
-        yield BatchNorm((128, 256, 56, 56), last, dtype)
-    for last in LAYOUTS:
-        yield BatchNorm((128, 256, 56, 56), last, "bfloat16", "residual")
-    yield from (Lrn((1, *ALEXNET[1]), True), BatchNorm((8, 512, 7, 7), True))
-    # Radius 2 recomputes its taps, and radius 3 writes a temporary.
-    yield from (Lrn((512, *ALEXNET[0]), True, dtype, radius=3) for dtype in DTYPES)
-    yield from (case for case in norm_cases(batch=32) if case.model.split()[0] in ("GPT-2", "Llama", "U-Net", "style"))
+    """For each part of the benchmark, inputs far larger than a GPU's cache, and small ones."""
+    grid = list(itertools.product(LAYOUTS, DTYPES))
+    alexnet, resnet = (512, *ALEXNET[0]), (128, 256, 56, 56)
+    large = {
+        # Up to radius 2 the gradient recomputes its taps, but for a general beta in bfloat16. The rest write an array.
+        "lrn": [Lrn(alexnet, *point) for point in grid]
+        + [Lrn(alexnet, True, dtype, **options) for dtype in DTYPES for options in ({"radius": 3}, {"beta": 0.6})],
+        "batch_norm": [BatchNorm(resnet, *point) for point in grid]
+        + [BatchNorm(resnet, last, "bfloat16", "relu") for last in LAYOUTS],
+        "norms": [case for case in norm_cases(batch=32) if case.model in ("GPT-2", "Llama", "U-Net", "style transfer")],
+    }
+    small = {
+        "lrn": [Lrn((1, *ALEXNET[1]), True, dtype) for dtype in DTYPES],
+        "batch_norm": [BatchNorm((8, 512, 7, 7), True, dtype) for dtype in DTYPES],
+        "norms": [case for case in norm_cases() if case.is_decoding]
+        + [Norm((1, 320, 16, 16), True, dtype, kind, "small") for dtype in DTYPES for kind in ("group", "instance")],
+    }
+    return large, small
+
+
+def shrunk(case):
+    """The case with its channels, and few positions."""
+    batch, channels, *rest = case.shape
+    return dataclasses.replace(case, shape=(min(batch, 2), channels, *(min(size, 4) for size in rest)))

@@ -77,28 +77,34 @@ def compiled(function, *arguments):
     return Contestant(
         lambda: jax.block_until_ready(program(*arguments)),
         temporary_bytes=program.memory_analysis().temp_size_in_bytes,
-        kernels=len(hlo.kernels(program.as_text())),
+        kernels=hlo.kernels(program.as_text()),
     )
 
 
-def contestant(case, function, backward):
+def both_ways(layer, *, apart=False):
+    """`y` and every gradient. If `apart`, XLA may not merge the two passes, as it cannot in a model."""
+
+    def function(dy, fixed, *inputs):
+        y, pullback = jax.vjp(partial(layer, fixed), *inputs)
+        y, dy = lax.optimization_barrier((y, dy)) if apart else (y, dy)
+        return [y, *pullback(dy)]
+
+    return function
+
+
+def contestant(case, function, backward, apart=False):
     inputs = [jnp.asarray(a, case.dtype if a.ndim > 1 else None) for a in case.inputs()]
     fixed = jax.device_put(
         (*case.statistics(), case.mask() if case.kind == "masked" else None) if isinstance(case, BatchNorm) else ()
     )
     layer = partial(layer_of, case, function)
-
-    def both_ways(dy, fixed, *inputs):
-        y, pullback = jax.vjp(partial(layer, fixed), *inputs)
-        return [y, *pullback(dy)]
-
     if backward:
-        return compiled(both_ways, jnp.asarray(case.noise(1), case.dtype), fixed, *inputs)
+        return compiled(both_ways(layer, apart=apart), jnp.asarray(case.noise(1), case.dtype), fixed, *inputs)
     return compiled(lambda *arguments: [layer(*arguments)], fixed, *inputs)
 
 
-def contestants(case, backward):
-    return {name: contestant(case, function, backward) for name, function in FUNCTIONS[type(case)].items()}
+def contestants(case, backward, apart):
+    return {name: contestant(case, function, backward, apart) for name, function in FUNCTIONS[type(case)].items()}
 
 
 def copy(case):

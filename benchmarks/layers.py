@@ -14,7 +14,7 @@ from benchmarks.report import table
 from benchmarks.timing import check_agreement, race
 
 PEERS = ["plain JAX", "Flax", "PyTorch", "torch.compile", "TensorFlow", "onnxruntime"]
-LARGE = 5e7  # Values, for a GPU.
+ON_JAX = ("plain JAX", "Flax")
 
 
 @dataclasses.dataclass
@@ -24,6 +24,7 @@ class Result:
     seconds: dict[str, float]
     temporaries: float  # jaxnorm's, in float32 arrays the size of x.
     kernels: int
+    passes: float  # The bytes that its kernels read and write, in arrays like x.
 
     def lead(self, *peers):
         """How many times as fast jaxnorm is as the fastest of these peers, or of all. None if none ran."""
@@ -45,8 +46,8 @@ class Result:
         return f"{name}, {'forward and backward' if self.backward else 'forward'}"
 
 
-def measure(case, backward, frameworks):
-    contestants = in_jax.contestants(case, backward)
+def measure(case, backward, frameworks, apart=False):
+    contestants = in_jax.contestants(case, backward, apart)
     for framework in frameworks:
         contestants |= importlib.import_module(f"benchmarks.in_{framework}").contestants(case, backward)
     # A value that rounds to the other side of a ReLU changes its whole gradient, hence the margins.
@@ -54,16 +55,18 @@ def measure(case, backward, frameworks):
     ours = contestants["jaxnorm"]
     seconds = race({name: c.run for name, c in (contestants | {"copy": in_jax.copy(case)}).items()})
     jax.clear_caches()
-    result = Result(case, backward, seconds, ours.temporary_bytes / (4 * np.prod(case.shape)), ours.kernels)
+    values = np.prod(case.shape)
+    passes = sum(kernel.bytes for kernel in ours.kernels) / (values * np.dtype(case.dtype).itemsize)
+    result = Result(case, backward, seconds, ours.temporary_bytes / (4 * values), len(ours.kernels), passes)
     print(f"{result.group}: {case}: {result.lead():.1f} times the fastest peer", file=sys.stderr)
     return result
 
 
-def run(cases, frameworks, directions=(True, False)):
+def run(cases, frameworks):
     return [
         measure(case, backward, frameworks)
         for case in cases
-        for backward in directions
+        for backward in (True, False)
         if not (backward and getattr(case, "kind", None) == "inference")
     ]
 
@@ -76,40 +79,49 @@ def case_tables(results):
     for group, members in by_group(results).items():
         peers = [peer for peer in PEERS if any(peer in r.seconds for r in members)]
         rows = [
-            [r.case, f"{r.seconds['jaxnorm'] * 1e3:.2f}", r.copies, *map(r.lead, peers), r.temporaries, r.kernels]
+            [
+                r.case,
+                f"{r.seconds['jaxnorm'] * 1e3:.{2 if r.seconds['jaxnorm'] > 1e-4 else 3}f}",
+                r.copies,
+                *map(r.lead, peers),
+                r.passes,
+                r.temporaries,
+                r.kernels,
+            ]
             for r in members
         ]
-        yield f"## {group}\n\n" + table(["Case", "ms", "Copies", *peers, "Temporaries", "Kernels"], rows)
+        yield f"## {group}\n\n" + table(["Case", "ms", "Copies", *peers, "Passes", "Temporaries", "Kernels"], rows)
+
+
+COLUMNS = {
+    "Flax, or plain JAX": ON_JAX,
+    "Eager PyTorch": ("PyTorch",),
+    "`torch.compile`": ("torch.compile",),
+    "The fastest peer": (),
+}
 
 
 def summary(results):
     rows = []
     for group, members in by_group(results).items():
         # Decoding a token measures the call, not the kernel.
-        members = [r for r in members if not getattr(r.case, "is_decoding", False)]
-        peers = [("plain JAX", "Flax"), ("PyTorch",), ()]
-        rows.append([group, *(_spread([r.lead(*names) for r in members]) for names in peers)])
-    header = ["Times as fast: geometric mean (least)", "Flax, or plain JAX", "Eager PyTorch", "The fastest peer"]
+        rows.append([group, *_leads([r for r in members if not getattr(r.case, "is_decoding", False)])])
+    header = ["Times as fast: geometric mean (least)", *COLUMNS]
     return "## Summary\n\n" + table(header, sorted(rows, key=lambda row: "backward" not in row[0]))
 
 
-def gpu_summary(results):
+def gpu_summary(large):
     rows = []
-    for group, members in by_group([r for r in results if not getattr(r.case, "is_decoding", False)]).items():
-        large = [r for r in members if np.prod(r.case.shape) > LARGE and getattr(r.case, "kind", "") != "residual"]
+    for group, members in by_group(large).items():
+        # The fewest that the mathematics allows, where a row fits on the chip.
         passes = 5 if group.startswith(("LRN", "Layer", "RMS")) else 8
-        peers = [("plain JAX", "Flax"), ("PyTorch",), ("torch.compile",)]
-        shares = _spread([passes / 2 / r.copies for r in large])
-        rows.append([group, passes, shares, *(_spread([r.lead(*names) for r in large]) for names in peers)])
-    header = [
-        "Large inputs",
-        "Passes",
-        "Share of a copy's bandwidth",
-        "Flax, or plain JAX",
-        "Eager PyTorch",
-        "torch.compile",
-    ]
+        rows.append([group, passes, _spread([passes / 2 / r.copies for r in members]), *_leads(members)])
+    header = ["Large inputs: geometric mean (least)", "Passes", "Share of a copy's bandwidth", *COLUMNS]
     return "## Summary\n\n" + table(header, rows)
+
+
+def _leads(results):
+    return [_spread([result.lead(*peers) for result in results]) for peers in COLUMNS.values()]
 
 
 def _spread(values):

@@ -1,6 +1,8 @@
 """What lies around the kernels: eager calls, compilation, the layers and `compat`, and growth with size."""
 
+import contextlib
 import dataclasses
+import importlib
 import itertools
 import time
 from functools import partial
@@ -103,6 +105,10 @@ def _through_equinox(case, x, scale, offset, *_):
     return jax.vmap(_with_affine(layer, (scale, offset)), (0, None), (0, None), "batch")(x, state)[0]
 
 
+def _for_each_token(layer, _, x, *affine):
+    return jax.vmap(jax.vmap(_with_affine(layer, affine)))(x)
+
+
 def interfaces():
     def torch_batch_norm(case, x, scale, offset, mean, variance, _):
         return compat.torch.batch_norm(x, mean, variance, scale, offset, True, eps=EPSILON)[0]
@@ -114,10 +120,12 @@ def interfaces():
         "`batch_norm_train`": in_jax.our_batch_norm,
         "`compat.torch.batch_norm`": torch_batch_norm,
         "`linen.BatchNorm`": partial(in_jax.flax_batch_norm, layer=linen.BatchNorm),
-        "`nnx.BatchNorm`": _through_nnx,
         "`equinox.BatchNorm`": _through_equinox,
         "Flax's own `BatchNorm`": partial(in_jax.flax_batch_norm, layer=nn.BatchNorm),
     }
+    with contextlib.suppress(ImportError):  # Flax 0.12.12's NNX does not import on JAX 0.12.
+        importlib.import_module("flax.nnx")
+        batch_norms["`nnx.BatchNorm`"] = _through_nnx
     lrns = {
         "`lrn`": in_jax.our_lrn,
         "`compat.torch.local_response_norm`": torch_lrn,
@@ -129,9 +137,8 @@ def interfaces():
         "`layer_norm`": in_jax.our_norm,
         "`compat.torch.layer_norm`": lambda _, x, scale, offset: compat.torch.layer_norm(x, len(scale), scale, offset),
         "`linen.LayerNorm`": partial(in_jax.flax_norm, layers=linen),
-        "`equinox.LayerNorm`": lambda _, x, *affine: jax.vmap(jax.vmap(_with_affine(equinox.LayerNorm(768), affine)))(
-            x
-        ),
+        "`equinox.LayerNorm`": partial(_for_each_token, equinox.LayerNorm(768)),
+        "Equinox's own `LayerNorm`": partial(_for_each_token, eqx.nn.LayerNorm(768)),
     }
     group_norms = {
         "`group_norm`": in_jax.our_norm,

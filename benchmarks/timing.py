@@ -15,7 +15,7 @@ class Contestant:
     run: Callable[[], list]  # Does the work, waits for it, and returns y and then any gradients.
     to_numpy: Callable = np.asarray
     temporary_bytes: int | None = None
-    kernels: int | None = None
+    kernels: list | None = None
 
 
 def check_agreement(contestants, tolerance):

@@ -10,7 +10,7 @@ from jaxnorm._moments import Moments, batch_moments
 from jaxnorm._running import RunningStats, init_running, update_running
 from jaxnorm._training import batch_norm_step, batch_norm_train, batch_renorm
 
-__version__ = "0.2.0.dev0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BatchNormGrads",

@@ -41,17 +41,6 @@ def on_one_device(tree):
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding), tree)
 
 
-def apart(layer):
-    """Forward and backward, which XLA may not merge, as it cannot in a model."""
-
-    def both_ways(dy, fixed, *inputs):
-        y, pullback = jax.vjp(functools.partial(layer, fixed), *inputs)
-        y, dy = jax.lax.optimization_barrier((y, dy))
-        return y, pullback(dy)
-
-    return both_ways
-
-
 @dataclasses.dataclass
 class Program:
     """What one device does."""

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from benchmarks import in_jax
 from benchmarks.cases import BatchNorm
-from benchmarks.h100.compiler import apart, compile_for_h100, devices
+from benchmarks.h100.compiler import compile_for_h100, devices
 from benchmarks.h100.layers import Counts, arguments
 from jaxnorm.layers import linen
 
@@ -42,13 +42,13 @@ def program(case, axis, how, layer):
     layer = partial(layer, axis_name="devices") if how == "shard_map" else layer
     function = partial(in_jax.layer_of, case, partial(in_jax.flax_batch_norm, layer=layer))
     if how == "in_shardings":
-        return compile_for_h100(apart(function), *given, in_shardings=shardings)
+        return compile_for_h100(in_jax.both_ways(function, apart=True), *given, in_shardings=shardings)
     if how == "shard_map":
         function = jax.shard_map(function, mesh=mesh, in_specs=specs[1:], out_specs=specs[0])
     placed = jax.tree.map(
         lambda a, sharding: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), given, shardings
     )
-    return compile_for_h100(apart(function), *placed)
+    return compile_for_h100(in_jax.both_ways(function, apart=True), *placed)
 
 
 def measure(options):

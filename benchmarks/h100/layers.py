@@ -9,7 +9,7 @@ import jax
 
 from benchmarks import in_jax
 from benchmarks.cases import ALEXNET, DTYPES, GOOGLENET, LAYOUTS, RESNET50, BatchNorm, Lrn, Norm, norm_cases
-from benchmarks.h100.compiler import apart, compile_for_h100, on_one_device
+from benchmarks.h100.compiler import compile_for_h100, on_one_device
 
 HEADER = [
     "Case",
@@ -82,7 +82,7 @@ def count(case, function, backward=True):
     fixed, inputs = on_one_device(arguments(case))
     layer = partial(in_jax.layer_of, case, function)
     program = (
-        compile_for_h100(apart(layer), inputs[0], fixed, *inputs)
+        compile_for_h100(in_jax.both_ways(layer, apart=True), inputs[0], fixed, *inputs)
         if backward
         else compile_for_h100(layer, fixed, *inputs)
     )

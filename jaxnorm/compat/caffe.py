@@ -1,5 +1,7 @@
 """Caffe's layers."""
 
+from __future__ import annotations
+
 import jax.numpy as jnp
 from jax import Array
 

@@ -1,5 +1,7 @@
 """libnd4j, the kernels of Deeplearning4j."""
 
+from __future__ import annotations
+
 from jax import Array
 
 import jaxnorm

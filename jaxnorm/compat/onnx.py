@@ -1,5 +1,7 @@
 """ONNX operators. Each docstring names the opsets that it follows."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp

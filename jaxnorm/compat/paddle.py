@@ -1,5 +1,7 @@
 """Paddle and Paddle Mobile, which differ from each other on alpha and on even windows."""
 
+from __future__ import annotations
+
 from jax import Array
 
 import jaxnorm

@@ -1,5 +1,7 @@
 """TensorFlow's `tf.nn`. Its `local_response_normalization` is the one in `tfjs`."""
 
+from __future__ import annotations
+
 from jax import Array
 
 import jaxnorm

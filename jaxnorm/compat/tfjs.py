@@ -1,5 +1,7 @@
 """TensorFlow.js. `local_response_normalization` also serves for TensorFlow's `tf.nn`."""
 
+from __future__ import annotations
+
 import warnings
 
 from jax import Array

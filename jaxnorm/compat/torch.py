@@ -1,5 +1,7 @@
 """PyTorch's `torch.nn.functional`."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import jax.numpy as jnp
