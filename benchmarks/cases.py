@@ -175,7 +175,8 @@ def gpu_cases():
         "lrn": [Lrn((1, *ALEXNET[1]), True, dtype) for dtype in DTYPES],
         "batch_norm": [BatchNorm((8, 512, 7, 7), True, dtype) for dtype in DTYPES],
         "norms": [case for case in norm_cases() if case.is_decoding]
-        + [Norm((1, 320, 16, 16), True, dtype, kind, "small") for dtype in DTYPES for kind in ("group", "instance")],
+        # Two examples: for one, with channels last, PyTorch 2.13's instance norm has a wrong gradient on CPU.
+        + [Norm((2, 320, 16, 16), True, dtype, kind, "small") for dtype in DTYPES for kind in ("group", "instance")],
     }
     return large, small
 

@@ -121,6 +121,10 @@ def test_a_row_is_summed_in_narrow_tiles():
     assert {loop.shape[-1] for loop in compiled(jaxnorm.layer_norm, (512, 1024)).loops} == {16, 1024}
 
 
+def test_a_short_row_is_summed_at_once():
+    assert compiled(jaxnorm.layer_norm, (8192, 16)).kernels < compiled(jaxnorm.layer_norm, (2048, 64)).kernels - 2
+
+
 def test_groups_of_flat_features_are_rows():
     assert compiled(partial(jaxnorm.group_norm, num_groups=32), (256, 4096)).temporaries < 0.5
 

@@ -14,6 +14,8 @@ from jaxnorm._types import Axes, Shape
 
 # LLVM unrolls a sum of up to this many terms, and can then vectorise the loop around it.
 LONGEST_BLOCK = 14
+# A row up to this long is one block: the library is slow to add two or three partial sums.
+_SHORT_ROW = 32
 # How many blocks of a row lie side by side: a few vectors' worth.
 _LANES = (16, 24)
 
@@ -56,6 +58,7 @@ def _block_sums(arrays: Sequence[Array], cuttable: list[int], most: int) -> tupl
     # A lone reduction would go to a library that needs its terms in memory, so its two halves make the pair.
     halves = 2 if len(arrays) == 1 else 1
     block = next((size for size in range(most, 6, -1) if length % (halves * size) == 0), min(length // halves, most))
+    block = length // halves if length <= _SHORT_ROW and not inner else block
     count = length // (halves * block) if block else 0
 
     # Neighbours in memory go to different blocks, so that they can share a vector. A row is cut into narrow tiles

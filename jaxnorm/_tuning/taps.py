@@ -30,8 +30,8 @@ def offsets(window: Window) -> list[tuple[int, ...]]:
     return list(itertools.product(*(range(-before, after + 1) for _, before, after in window)))
 
 
-def padded(x: Array, axis: int, before: int, after: int) -> Array:
-    return lax.pad(x, np.zeros((), x.dtype), [(before, after, 0) if a == axis else (0, 0, 0) for a in range(x.ndim)])
+def padded(x: Array, *window: tuple[int, int, int]) -> Array:
+    return lax.pad(x, np.zeros((), x.dtype), [(*sides, 0) for sides in _reach(window, x)])
 
 
 def shifted(x: Array, axes: Axes, steps: tuple[int, ...]) -> Array:
@@ -41,9 +41,13 @@ def shifted(x: Array, axes: Axes, steps: tuple[int, ...]) -> Array:
 
 
 def sliding(x: Array, window: Window) -> Array:
-    reach = {axis: (before, after) for axis, before, after in window}
-    padding = [reach.get(axis, (0, 0)) for axis in range(x.ndim)]
+    padding = _reach(window, x)
     return lax.reduce_window(x, np.zeros((), x.dtype), lax.add, [sum(sides) + 1 for sides in padding], None, padding)
+
+
+def _reach(window: Window, x: Array) -> list[tuple[int, int]]:
+    reach = {axis: (before, after) for axis, before, after in window}
+    return [reach.get(axis, (0, 0)) for axis in range(x.ndim)]
 
 
 def covers(x: Array, axis: int, before: int, after: int) -> bool:

@@ -40,7 +40,7 @@ def sum_of_products(window: Window, a: Array, b: Array, products: Array | None =
     blocks, left_over = divmod(size(window) - spare, _RUN)
     whole, lead = divmod(before - spare, _RUN)
     count = math.ceil((lead + length) / _RUN)
-    totals = _sharding.split(padded(products, axis, lead, count * _RUN - lead - length), axis, count).sum(axis + 1)
+    totals = _sharding.split(padded(products, (axis, lead, count * _RUN - lead - length)), axis, count).sum(axis + 1)
     common = sliding(totals, ((axis, whole, blocks - 1 - whole),))
     place = lax.broadcasted_iota(np.int32, a.shape, axis) % _RUN
     return add(

@@ -1,6 +1,7 @@
 """Window sums whose loops a CPU can vectorise."""
 
 import functools
+import math
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,9 +14,9 @@ from jaxnorm._types import Lrn, Window
 
 # Each shifted copy tests for the edge inside its consumer's loop, which stops vectorising beyond this many.
 _SHIFTED = 5
-# One loop adds up to this many slices. Wider windows first write the sums of runs of `_RUN` values.
+# One loop adds up to this many slices. Wider windows first write the sums of short runs.
 _UNROLLED = 17
-_RUN = 8
+_LONGEST_RUN = 8
 
 
 def sum_of_squares(static: Lrn, x: Array) -> Array:
@@ -46,8 +47,7 @@ def _from_padded_copy(window: Window, values: Array) -> Array:
     sliding = [span for span in window if span not in whole]
     for axis, _, _ in whole:
         values = whole_sum(values, axis)
-    for span in sliding:
-        values = padded(values, *span)
+    values = padded(values, *sliding)
     for axis, before, after in sliding:
         values = _sum_of_slices(values, axis, before + after + 1)
     return values
@@ -62,6 +62,7 @@ def _sum_of_slices(values: Array, axis: int, count: int, step: int = 1) -> Array
 
     if count <= _UNROLLED:
         return add(taps(range(count)))
-    runs = lax.optimization_barrier(_sum_of_slices(values, axis, _RUN, step))
-    in_runs = lax.slice_in_dim(_sum_of_slices(runs, axis, count // _RUN, step * _RUN), 0, length, axis=axis)
-    return add([in_runs, *taps(range(count - count % _RUN, count))])
+    run = min(math.ceil(count / _UNROLLED) + 1, _LONGEST_RUN)
+    runs = lax.optimization_barrier(_sum_of_slices(values, axis, run, step))
+    in_runs = lax.slice_in_dim(_sum_of_slices(runs, axis, count // run, step * run), 0, length, axis=axis)
+    return add([in_runs, *taps(range(count - count % run, count))])
