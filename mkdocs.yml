@@ -5,6 +5,7 @@ theme:
 nav:
   - index.md
   - api.md
+  - docstrings.md
   - training.md
   - porting.md
   - deployment.md

@@ -2,7 +2,9 @@
 
 import doctest
 import importlib
+import inspect
 import pkgutil
+import re
 from pathlib import Path
 
 import equinox as eqx
@@ -13,6 +15,7 @@ import numpy as np
 import pytest
 
 import jaxnorm
+from jaxnorm import compat
 from tests.frameworks import import_nnx
 from tests.reference import code_blocks
 
@@ -20,6 +23,12 @@ pytestmark = pytest.mark.usefixtures("lenient")
 
 ROOT = Path(__file__).parents[1]
 MODULES = [module.name for module in pkgutil.walk_packages(jaxnorm.__path__, "jaxnorm.")]
+PUBLIC = {name: getattr(jaxnorm, name) for name in jaxnorm.__all__ if name != "__version__"} | {
+    f"{framework}.{name}": function
+    for framework in compat.__all__
+    for name, function in vars(getattr(compat, framework)).items()
+    if name[0] != "_" and getattr(function, "__module__", "") == f"jaxnorm.compat.{framework}"
+}
 CODE = {
     str(page.relative_to(ROOT)): blocks
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,13 +57,20 @@ def test_docstrings(name):
 
 
 def test_every_public_function_has_an_example():
-    compat = importlib.import_module("jaxnorm.compat")
-    functions = [getattr(jaxnorm, name) for name in jaxnorm.__all__ if name.islower()]
-    for module in (getattr(compat, name) for name in compat.__all__):
-        functions += [
-            f for n, f in vars(module).items() if n[0] != "_" and getattr(f, "__module__", "") == module.__name__
-        ]
-    assert [function for function in functions if ">>>" not in function.__doc__] == []
+    assert [name for name, function in PUBLIC.items() if name.islower() and ">>>" not in function.__doc__] == []
+
+
+def test_the_api_page_has_every_signature():
+    page = " ".join((ROOT / "docs/api.md").read_text().split())
+    for name, function in PUBLIC.items():
+        bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+        assert f" {re.sub('[234]d$', '', name)}{inspect.Signature(bare)}" in page
+
+
+def test_help_shows_short_signatures():
+    for name, function in PUBLIC.items():
+        assert len(str(inspect.signature(function))) < 400, name
+        assert "complex" not in str(inspect.signature(function)), name
 
 
 @pytest.mark.parametrize("page", CODE)

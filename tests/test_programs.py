@@ -161,6 +161,12 @@ def test_16_bit_values_are_not_shifted_beside_the_power():
     assert edges("bfloat16") < edges("float32") / 2
 
 
+@with_barriers
+@pytest.mark.parametrize("options", [{"depth_radius": 1}, {"beta": 0.6}], ids=str)
+def test_the_last_loop_of_a_channels_last_lrn_tests_for_no_edge(options):
+    assert "pad" not in compiled(partial(lrn, **options), LAST).loops[-1].operations
+
+
 def test_a_box_is_summed_from_one_padded_copy():
     assert len(compiled(partial(lrn, depth_radius=1, axis=(1, 2)), LAST).loops) <= 6
 

@@ -26,17 +26,22 @@ def sum_of_squares(static: Lrn, x: Array) -> Array:
 
 
 def shifts_squares(static: Lrn, x: Array) -> bool:
-    """Whether the loop that takes the power can also test for edges: not along the last axis, nor in 16 bits."""
-    has_rows = all(any(length != 1 for length in x.shape[axis + 1 :]) for axis in static.axes)
-    return size(static.window) <= _SHIFTED and has_rows and is_cheap(static.beta) and x.dtype.itemsize > 2
+    """Whether the loop that takes the power can also test for edges. Beside a general one, or in 16 bits, it cannot."""
+    return _can_shift(static, x) and is_cheap(static.beta) and x.dtype.itemsize > 2
 
 
 def mirrored_sum(static: Lrn, values: Array) -> Array:
     """The sum over the windows that hold each position."""
     window = mirrored(static.window)
-    if size(window) > _SHIFTED:
+    # Along the last axis, LLVM copes with five shifts beside square roots. With three it is half as fast.
+    if not (_can_shift(static, values) or (size(window) == _SHIFTED and is_cheap(static.beta))):
         return as_written(functools.partial(_from_padded_copy, window), values)
     return as_written(lambda values: add(shifted(values, static.axes, steps) for steps in offsets(window)), values)
+
+
+def _can_shift(static: Lrn, x: Array) -> bool:
+    has_rows = all(any(length != 1 for length in x.shape[axis + 1 :]) for axis in static.axes)
+    return has_rows and size(static.window) <= _SHIFTED
 
 
 def _from_padded_copy(window: Window, values: Array) -> Array:
