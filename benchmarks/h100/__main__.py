@@ -23,9 +23,14 @@ Every row is forward plus backward. The peer is plain JAX for LRN, and Flax for 
 - **Cost** is in passes too, but charges a kernel for its arithmetic where its memory traffic cannot hide that."""
 
 
+def few(cases):
+    # XLA only just fuses the gradient of a SiLU, and a small change to the rules can tip it.
+    return [case for number, case in enumerate(cases) if number % 5 == 0 or getattr(case, "silu", False)]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="every fifth case, and no whole step")
+    parser.add_argument("--quick", action="store_true", help="every fifth case, those with SiLU, and no whole step")
     parser.add_argument("--match", default="", help="only the tables whose title holds this text")
     parser.add_argument("--output", type=Path, help="also write the page to this file")
     options = parser.parse_args()
@@ -36,7 +41,7 @@ def main():
     sections, failures = [INTRODUCTION.format(version=jax.__version__)], []
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         jobs = [
-            (title, part, pool.map(part.measure, cases[:: 5 if options.quick else 1]))
+            (title, part, pool.map(part.measure, few(cases) if options.quick else cases))
             for title, part, cases in parts
             if options.match in title
         ]

@@ -42,7 +42,7 @@ def _backward(
     doffset, dscale = sums_to(dy, (total, offset.shape), (about_mean(total, moment) * r, scale.shape))
     total, moment = sums_to(dy, (total * scale, r.shape), (moment * scale, r.shape))
     dpivot, drest = (None if part is None else -total * r for part in (pivot, rest))
-    dvariance = -0.5 * about_mean(total, moment) * r / variance
+    dvariance = -0.5 * about_mean(total, moment) * r * jnp.square(lax.rsqrt(variance))
     dx = masked(valid_dy * (scale * r), mask)
     return dx.astype(x.dtype), dpivot, drest, dvariance, None, dscale, doffset, None
 
