@@ -38,6 +38,14 @@ def test_variance_of_millions_of_values(name, shape, axis):
     np.testing.assert_allclose(moments.mean, f64(values).mean(), rtol=1e-6, atol=1e-5 * f64(values).std())
 
 
+@pytest.mark.parametrize("length", [2048, 4096, 7168, 8192, 14336])
+def test_variance_of_a_row_whose_whole_sample_is_outlying(length):
+    for seed in range(8):
+        x = np.array(normal(length, seed, mean=1000))
+        x[: length // 32] = 1e6 + 12345.6 * seed
+        np.testing.assert_allclose(batch_moments(x, axis=()).variance, f64(x).var(), rtol=1e-4)
+
+
 @pytest.mark.parametrize("mask_shape", [(64, 1, 1), (1, 500, 1), (64, 500, 1)])
 def test_variance_when_only_the_last_values_are_valid(mask_shape):
     x = normal((64, 500, 2), mean=5000)

@@ -72,7 +72,8 @@ def _block_sums(arrays: Sequence[Array], cuttable: list[int], most: int) -> tupl
         return body.reshape(*outer, *tiles, halves * block, lanes if tiles else count, *inner), rest
 
     def join(sums: Array, rest: Array) -> Array:
-        sums = sums.reshape(*outer, count, *inner)
+        if tiles:  # Without the barrier XLA sums over tiles and lanes at once, with up to 768 terms in a row.
+            sums = lax.optimization_barrier(sums.reshape(*outer, count))
         return jnp.expand_dims(jnp.concatenate([sums, rest], start), range(start + 1, stop))
 
     bodies, rests = zip(*map(cut, arrays), strict=True)
