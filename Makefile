@@ -30,8 +30,11 @@ test-newest: .venv-newest/done
 test-upgrades: .venv-newest/done
 	$(UPGRADES) .venv-newest/bin/$(PYTEST) $(addprefix tests/test_,transforms.py training.py)
 
+# With jax2onnx installed a forward pass takes its portable form, so the tests of that pass run here too.
 test-deployment: .venv-deploy/done
-	.venv-deploy/bin/$(PYTEST) tests/deployment
+	.venv-deploy/bin/$(PYTEST) tests/deployment $(addprefix tests/test_,per_example.py transforms.py \
+		accuracy.py::test_any_channel_is_normalized_accurately devices.py::test_every_other_operation_under_jit \
+		export.py::test_a_symbolic_sequence_without_a_gradient)
 
 test-package: .venv/uv.done
 	UV=$(abspath $(BIN)/uv) bash tests/package.sh

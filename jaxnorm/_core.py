@@ -31,7 +31,7 @@ def with_statistics(
 
 
 def per_example(pool: Pool, x: Array, affine: Affine, mask: Array | None) -> Array:
-    """`y`, for the norms that are the same in training and at inference, and so must be portable."""
+    """`y`, for the norms that are the same in training and at inference, and so must convert to ONNX."""
     if pool.channel_groups and not pool.axes:
         return _with_groups_as_rows(pool, pool.channel_groups[0], x, affine, mask)
     x, known = _measure_example(pool, x, mask)
@@ -66,4 +66,6 @@ def _standardize_example(pool: Pool, x: Array, known: Statistics, affine: Affine
     if pool.portable:
         return y
     y = in_long_rows(y, pool.axes)
-    return recomputed_on_accelerator(y, partial(per_example, pool), x, affine, mask) if fits_one_kernel(pool, x) else y
+    if not fits_one_kernel(pool, x):
+        return y
+    return recomputed_on_accelerator(y, partial(per_example, dataclasses.replace(pool, portable=True)), x, affine, mask)

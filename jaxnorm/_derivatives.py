@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -10,6 +11,9 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+# Being imported is no guide: jax2onnx may be given a function that was traced before that.
+_MAY_CONVERT = importlib.util.find_spec("jax2onnx") is not None
 
 
 def with_gradient(backward: Callable[..., tuple[Any, ...]]) -> Callable[[F], F]:
@@ -42,11 +46,13 @@ def with_gradient(backward: Callable[..., tuple[Any, ...]]) -> Callable[[F], F]:
 
 
 def portable_unless_differentiated(function: F) -> F:
-    """Set `static.portable` for `function(static, *arrays)`, except under a derivative.
+    """Where jax2onnx is installed, set `static.portable` for `function(static, *arrays)`, except under a derivative.
 
-    A portable program is the same for every platform, and has only operations that converters such as jax2onnx read.
+    A portable program is the same for every platform, and slower, but has only operations that jax2onnx reads.
     Put `saving_only_arguments` around this: under `jax_remat3` a checkpoint inside it saves everything.
     """
+    if not _MAY_CONVERT:
+        return function
 
     def run(static: Any, *arrays: Array) -> Any:
         # vmap takes a custom_jvp and its rule to put the mapped axis in the same place. A reshape puts it first.

@@ -18,7 +18,7 @@ with_barriers = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Earli
 
 @dataclasses.dataclass
 class Program:
-    """Forward and backward. Sizes are in float32 arrays of the shape of x."""
+    """Sizes are in float32 arrays of the shape of x."""
 
     kernels: int  # But for the steps that JAX 0.7 cuts each long sum into.
     loops: list[hlo.Kernel]  # The kernels that read or write a large array.
@@ -34,13 +34,13 @@ class Program:
         return min(loop.shape[-1] for loop in self.loops)
 
 
-def compiled(function, shape, dtype="float32"):
+def compiled(function, shape, dtype="float32", *, backward=True):
     def both_ways(x, dy):
         y, pullback = jax.vjp(function, x)
         return y, pullback(dy)
 
     x = jax.ShapeDtypeStruct(shape, dtype)
-    program = jax.jit(both_ways).lower(x, x).compile()
+    program = (jax.jit(both_ways).lower(x, x) if backward else jax.jit(function).lower(x)).compile()
     kernels, size = hlo.kernels(program.as_text()), 4 * x.size
     return Program(
         sum(not kernel.name.startswith("reduce-window") for kernel in kernels),
@@ -111,9 +111,10 @@ def test_long_sums_take_one_axis_at_a_time():
     [jaxnorm.layer_norm, jaxnorm.rms_norm, jaxnorm.instance_norm, partial(jaxnorm.group_norm, num_groups=32)],
     ids=["layer", "rms", "instance", "group"],
 )
-def test_the_other_norms_write_no_large_temporary(function):
-    program = compiled(function, (4, 256, 768))
-    assert len(program.loops) == 4
+@pytest.mark.parametrize(("backward", "dtype", "loops"), [(True, "float32", 4), (False, "bfloat16", 2)])
+def test_the_other_norms_write_no_large_temporary(function, backward, dtype, loops):
+    program = compiled(function, (4, 256, 768), dtype, backward=backward)
+    assert len(program.loops) == loops
     assert program.temporaries < 0.3
 
 
@@ -150,8 +151,10 @@ def test_lrn_recomputes_its_terms_and_keeps_its_window_sums_as_written(options, 
     assert not {"power", "exponential"} & set(program.operations)
 
 
-def test_a_general_power_takes_no_logarithm():
-    assert not {"power", "exponential", "log"} & set(compiled(partial(lrn, beta=0.6), LAST).operations)
+@pytest.mark.parametrize("backward", [True, False])
+def test_a_general_power_takes_no_logarithm(backward):
+    program = compiled(partial(lrn, beta=0.6), LAST, backward=backward)
+    assert not {"power", "exponential", "log"} & set(program.operations)
 
 
 def test_16_bit_values_are_not_shifted_beside_the_power():

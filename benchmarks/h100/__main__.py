@@ -16,7 +16,8 @@ INTRODUCTION = """# Counts for an H100
 `make h100` wrote this page, with the GPU compiler of JAX {version}. **These are counts from the compiled programs, not
 times.** [GPUs and TPUs](accelerators.md#counting-without-a-gpu) has the method, and what they show.
 
-Every row is forward plus backward. The peer is plain JAX for LRN, and Flax for the rest.
+The counts are of forward plus backward, but for "Forward alone", which is the passes with no gradient. The peer is
+plain JAX for LRN, and Flax for the rest.
 
 - A **pass** is one read or write of the bytes of `x`. **Temporaries** are the peak scratch memory, in the same unit.
 - **Instructions** are PTX instructions for each value of `x`, over all kernels.

@@ -18,6 +18,7 @@ HEADER = [
     "Kernels",
     "Instructions",
     "Temporaries",
+    "Forward alone",
     "Peer's passes",
     "Cost",
     "Kernels",
@@ -92,9 +93,11 @@ def count(case, function, backward=True):
 def measure(case):
     """A row of the table, and the bounds that it is held to, each with whether it holds."""
     ours, peer = (count(case, function) for function in in_jax.FUNCTIONS[type(case)].values())
-    row = [case, *dataclasses.astuple(ours), peer.passes, peer.cost, peer.kernels, peer.temporaries]
+    forward = count(case, in_jax.FUNCTIONS[type(case)]["jaxnorm"], backward=False).passes
+    row = [case, *dataclasses.astuple(ours), forward, peer.passes, peer.cost, peer.kernels, peer.temporaries]
     if isinstance(case, Lrn):
-        return row, _lrn_bounds(case, ours, peer)
+        most = 2.1 if case.radius <= 16 else 4.1
+        return row, _lrn_bounds(case, ours, peer) | {f"a forward of {most} passes": forward <= most}
     if isinstance(case, BatchNorm):
         is_narrow = case.dtype == "bfloat16"
         if case.kind == "masked":
@@ -104,9 +107,10 @@ def measure(case):
         kernels = peer.kernels + (case.channels_last and not is_narrow)
         return row, {"8.15 passes": ours.passes <= 8.15, f"{kernels} kernels": ours.kernels <= kernels}
     if case.kind in ("group", "instance"):
-        return row, {"8.2 passes": ours.passes <= 8.2}
+        return row, {"8.2 passes": ours.passes <= 8.2, "a forward of 3.2 passes": forward <= 3.2}
     kernels = 2 if math.prod(case.stored_shape[:-1]) == 1 else 1  # XLA does not fuse the norm of a lone row.
-    bounds = {f"a forward of {kernels} kernels": count(case, in_jax.our_norm, backward=False).kernels <= kernels}
+    after_a_product = count(case, lambda case, x, *rest: in_jax.our_norm(case, x * x, *rest), backward=False)
+    bounds = {f"a forward of {kernels} kernels, with the product before it": after_a_product.kernels <= kernels}
     return row, bounds if case.is_decoding else bounds | {"7.2 passes": ours.passes <= 7.2}
 
 

@@ -80,9 +80,18 @@ def recomputed_on_accelerator(y: Array, function: Callable[..., Array], x: Array
     leaves, structure = jax.tree.flatten(others)
 
     def spelling(target: Target, y: Array, x: Array, *leaves: Array) -> list[Array]:
-        return [y if target.is_cpu else function(lax.optimization_barrier(x), *jax.tree.unflatten(structure, leaves))]
+        return [y if target.is_cpu else function(x, *jax.tree.unflatten(structure, leaves))]
 
-    return known_to_be(per_target(spelling, *lax.stop_gradient((y, x, *leaves)))[0], y)
+    return known_to_be(per_target(spelling, *lax.stop_gradient((y, _apart_from_gradient(x), *leaves)))[0], y)
+
+
+@jax.custom_jvp
+def _apart_from_gradient(x: Array) -> Array:
+    """A barrier under a derivative, or XLA would share the statistics. With none, it may fuse whatever makes `x`."""
+    return x
+
+
+_apart_from_gradient.defjvp(lambda primals, tangents: (lax.optimization_barrier(*primals), *tangents))
 
 
 def is_whole(target: Target, array: Array) -> bool:

@@ -1,5 +1,7 @@
 """Every inference function and layer converts with jax2onnx, and gives the same numbers in onnxruntime."""
 
+import subprocess
+import sys
 from functools import partial
 
 import equinox as eqx
@@ -95,3 +97,14 @@ def test_converts_and_matches(name):
 def test_a_symbolic_batch_after_the_function_has_run(name):
     expected = FUNCTIONS[name](X)
     assert_close(in_onnxruntime(FUNCTIONS[name], ("batch", *X.shape[1:])), expected)
+
+
+def test_a_jitted_model_that_ran_before_jax2onnx_was_imported():
+    program = """
+import jax, jaxnorm, numpy
+model = jax.jit(lambda x: jaxnorm.layer_norm(jaxnorm.lrn(x)))
+model(numpy.ones((2, 64), "float32"))
+from jax2onnx import to_onnx
+assert to_onnx(model, [(2, 64)]).graph.node
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)
