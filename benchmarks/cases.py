@@ -155,6 +155,7 @@ def batch_norm_cases(seed):
         for kind, dtype in itertools.product(["relu", "residual", "masked", "inference"], ["float32", "bfloat16"]):
             yield BatchNorm(RESNET50[2], last, dtype, kind)
         yield BatchNorm(RESNET50[0], last, kind="inference")
+        yield BatchNorm(RESNET50[3], last, "bfloat16", "inference")
     yield from (BatchNorm((batch, 4096), True, dtype) for batch, dtype in [(128, "float32"), (1024, "bfloat16")])
     yield from itertools.starmap(BatchNorm, odd_shapes(seed + 1))
 

@@ -11,7 +11,7 @@ from jax import Array
 from jaxnorm import _checks, _sharding
 from jaxnorm._arguments import Axis, Input, Mask, NonNegative, jitted, record
 from jaxnorm._arrays import wide_dtype
-from jaxnorm._rules.normalize import normalize
+from jaxnorm._core import with_given_statistics
 
 
 @record
@@ -131,9 +131,10 @@ def _normalized(
     offset: Input | None,
 ) -> Array:
     channels = _checks.axes(axis, x)
-    return normalize(
+    return with_given_statistics(
         dtype,
         x,
+        channels,
         _checks.parameter(mean, "mean", x, channels),
         _checks.parameter(variance, "variance", x, channels),
         _checks.affine(scale, offset, epsilon, x, channels),

@@ -1,19 +1,32 @@
-"""The one way in for every norm that takes its own statistics: the rules, with the tuning around them."""
+"""The one way in for every norm but LRN: the rules, with the tuning around them."""
 
 import dataclasses
 from collections.abc import Callable
 from functools import partial
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxnorm import _sharding
 from jaxnorm._derivatives import portable_unless_differentiated, saving_only_arguments
 from jaxnorm._groups import in_groups
+from jaxnorm._lowering import MAY_CONVERT
+from jaxnorm._rules.normalize import normalize
 from jaxnorm._rules.standardize import standardize
 from jaxnorm._rules.statistics import measure
 from jaxnorm._tuning.fusion import fits_one_kernel, in_long_rows, in_memory, recomputed_on_accelerator
-from jaxnorm._types import Affine, Pool, Statistics
+from jaxnorm._types import Affine, Axes, Pool, Statistics
+
+
+def with_given_statistics(
+    dtype: np.dtype, x: Array, channels: Axes, mean: Array, variance: Array, affine: Affine, mask: Array | None
+) -> Array:
+    y = normalize(dtype, x, mean, variance, affine, mask)
+    # In float32, short rows cost less than the pass that merging them adds to a ReLU.
+    if MAY_CONVERT or y.dtype.itemsize > 2:
+        return y
+    return in_long_rows(y, tuple(axis for axis in range(x.ndim) if axis not in channels))
 
 
 def with_statistics(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import importlib.util
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -10,10 +9,9 @@ import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-F = TypeVar("F", bound=Callable[..., Any])
+from jaxnorm._lowering import MAY_CONVERT
 
-# Being imported is no guide: jax2onnx may be given a function that was traced before that.
-_MAY_CONVERT = importlib.util.find_spec("jax2onnx") is not None
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def with_gradient(backward: Callable[..., tuple[Any, ...]]) -> Callable[[F], F]:
@@ -51,7 +49,7 @@ def portable_unless_differentiated(function: F) -> F:
     A portable program is the same for every platform, and slower, but has only operations that jax2onnx reads.
     Put `saving_only_arguments` around this: under `jax_remat3` a checkpoint inside it saves everything.
     """
-    if not _MAY_CONVERT:
+    if not MAY_CONVERT:
         return function
 
     def run(static: Any, *arrays: Array) -> Any:

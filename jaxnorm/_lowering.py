@@ -5,6 +5,7 @@ A trace cannot tell: sharding that is declared by `in_shardings` alone does not 
 
 import dataclasses
 import functools
+import importlib.util
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -21,6 +22,9 @@ F = TypeVar("F", bound=Callable[..., Any])
 _FORCED = os.environ.get("JAXNORM_FORMULATION")
 if _FORCED not in (None, "cpu", "accelerator"):
     raise ValueError(f"JAXNORM_FORMULATION must be 'cpu' or 'accelerator', or be unset, got {_FORCED!r}.")
+
+# jax2onnx reads nothing that this module makes. It may be given a function that was traced before it was imported.
+MAY_CONVERT = importlib.util.find_spec("jax2onnx") is not None
 
 
 class Target(NamedTuple):

@@ -21,9 +21,8 @@ from jaxnorm._arguments import (
     NonNegative,
     jitted,
 )
-from jaxnorm._core import with_statistics
+from jaxnorm._core import with_given_statistics, with_statistics
 from jaxnorm._moments import Moments, moments_of
-from jaxnorm._rules.normalize import normalize
 from jaxnorm._running import RunningStats, updated
 from jaxnorm._types import Affine, Axes, Pool, Statistics
 
@@ -192,7 +191,7 @@ def train(
 def infer(
     dtype: np.dtype, x: Array, running: RunningStats, channels: Axes, affine: Affine, mask: Array | None
 ) -> Array:
-    return normalize(dtype, x, *_parameters_of(running, x, channels), affine, mask)
+    return with_given_statistics(dtype, x, channels, *_parameters_of(running, x, channels), affine, mask)
 
 
 def _parameters_of(running: RunningStats, x: Array, channels: Axes) -> tuple[Array, Array]:

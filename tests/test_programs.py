@@ -95,6 +95,13 @@ def test_short_rows_are_merged_for_y_and_dx():
 
 
 @with_barriers
+@pytest.mark.parametrize(("dtype", "row"), [("bfloat16", 14 * 14), ("float32", 14)])
+def test_inference_merges_short_rows_in_16_bits_only(dtype, row):
+    infer = partial(jaxnorm.batch_norm, mean=np.zeros(128), variance=np.ones(128), axis=1)
+    assert compiled(infer, (32, 128, 14, 14), dtype, backward=False).shortest_row == row
+
+
+@with_barriers
 def test_stacked_layers_do_not_redo_each_others_arithmetic():
     one, four = (compiled(function, IMAGES) for function in (train, lambda x: train(train(train(train(x))))))
     assert len(four.operations) <= 4 * len(one.operations)

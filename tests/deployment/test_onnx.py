@@ -50,6 +50,7 @@ FUNCTIONS = {
     "lrn, whole axis": partial(jn.lrn, axis=2, beta=0),
     "lrn, box": partial(jn.lrn, depth_radius=1, axis=(2, 3)),
     "batch_norm": lambda x: jn.batch_norm(x, P, P, mask=MASK, **AFFINE),
+    "batch_norm, 16 bits": lambda x: jn.batch_norm(x[..., :4].astype("float16"), P, P, axis=1).astype("float32"),
     "batch_norm_step": lambda x: jn.batch_norm_step(x, (P, P), training=False, axis=1, **AFFINE)[0],
     "fold_batch_norm": lambda x: jn.fold_batch_norm(x, None, P, P, out_axis=1)[0],
     "layer_norm": partial(jn.layer_norm, **AFFINE),
