@@ -19,7 +19,7 @@ test: .venv/test.done
 	$(BIN)/$(PYTEST) $(ARGS)
 
 test-accelerator: .venv/test.done
-	JAXNORM_FORMULATION=accelerator $(BIN)/$(PYTEST) $(CORE)
+	JAXNORM_SCHEDULE=gpu $(BIN)/$(PYTEST) $(CORE)
 
 test-oldest: .venv-oldest/done
 	.venv-oldest/bin/$(PYTEST)
@@ -83,7 +83,7 @@ gpu-times:
 	$(PYTHON) -m benchmarks --gpu --peers torch torch_compile $(ARGS)
 
 gpu-rehearsal: .venv-bench/done
-	JAXNORM_FORMULATION=accelerator $(MAKE) gpu BACKEND=cpu PYTHON=.venv-bench/bin/python ARGS="--tiny $(ARGS)"
+	JAXNORM_SCHEDULE=gpu $(MAKE) gpu BACKEND=cpu PYTHON=.venv-bench/bin/python ARGS="--tiny $(ARGS)"
 
 .venv/uv.done:
 	$(PYTHON) -m venv .venv

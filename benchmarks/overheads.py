@@ -100,8 +100,8 @@ def _with_affine(layer, affine):
     return eqx.tree_at(lambda layer: (layer.weight, layer.bias), layer, affine)
 
 
-def _through_equinox(case, x, scale, offset, *_):
-    layer, state = eqx.nn.make_with_state(equinox.BatchNorm)(len(scale), "batch")
+def _through_equinox(layers, case, x, scale, offset, *_):
+    layer, state = eqx.nn.make_with_state(layers.BatchNorm)(len(scale), "batch", mode="batch")
     return jax.vmap(_with_affine(layer, (scale, offset)), (0, None), (0, None), "batch")(x, state)[0]
 
 
@@ -120,7 +120,8 @@ def interfaces():
         "`batch_norm_train`": in_jax.our_batch_norm,
         "`compat.torch.batch_norm`": torch_batch_norm,
         "`linen.BatchNorm`": partial(in_jax.flax_batch_norm, layer=linen.BatchNorm),
-        "`equinox.BatchNorm`": _through_equinox,
+        "`equinox.BatchNorm`": partial(_through_equinox, equinox),
+        "Equinox's own `BatchNorm`": partial(_through_equinox, eqx.nn),
         "Flax's own `BatchNorm`": partial(in_jax.flax_batch_norm, layer=nn.BatchNorm),
     }
     with contextlib.suppress(ImportError):  # Flax 0.12.12's NNX does not import on JAX 0.12.
@@ -148,6 +149,7 @@ def interfaces():
     rows = []
     for case, functions in [
         (BatchNorm(RESNET50[2], False), batch_norms),
+        (BatchNorm((512, 1024), False), batch_norms),
         (BatchNorm(RESNET50[2], True, kind="masked"), masked),
         (Lrn((16, *ALEXNET[1]), False), lrns),
         (Norm((4, 768, 1024), True), layer_norms),

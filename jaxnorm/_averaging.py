@@ -5,9 +5,9 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxnorm._arguments import Fraction, Input, jitted
 from jaxnorm._moments import Moments
-from jaxnorm._running import RunningStats, is_usable, updated
+from jaxnorm._plumbing.arguments import Fraction, Input, jitted
+from jaxnorm._running import RunningStats, is_usable, moving_average, updated
 
 
 @jitted
@@ -45,5 +45,5 @@ def update_seeded(
     dtype = running.mean.dtype
     weight = jnp.where(jnp.asarray(is_first), 0, jnp.asarray(decay, dtype))
     moments = Moments(*(field.astype(dtype) for field in moments))
-    blend = RunningStats(*(weight * old + (1 - weight) * new for old, new in zip(running, moments, strict=False)))
+    blend = moving_average(running, moments, weight)
     return blend, updated(running, moments, weight, unbiased=False), is_usable(lax.stop_gradient(moments)).any()

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import Axis, Input, Mask, NonNegative, jitted, record
-from jaxnorm._arrays import wide_dtype
-from jaxnorm._core import with_given_statistics
+from jaxnorm._operations.normalize import normalize
+from jaxnorm._plumbing import checks, sharding
+from jaxnorm._plumbing.arguments import Axis, Input, Mask, NonNegative, jitted, record
+from jaxnorm._plumbing.arrays import Padding, wide_dtype
 
 
 @record
@@ -66,8 +66,8 @@ def batch_norm(
         [[-1. -1.]
          [ 1.  1.]]
     """
-    x = _checks.real(x, "x")
-    return _normalized(x, x.dtype, epsilon, axis, mask, mean, variance, scale, offset)
+    x = checks.real(x, "x")
+    return _normalized(x.dtype, epsilon, axis, mask, x, mean, variance, scale, offset)
 
 
 @jitted
@@ -109,34 +109,27 @@ def batch_norm_grad(
         >>> print(grads.mean, grads.variance, grads.scale, grads.offset)
         [-3.] [-0.1875] [0.5] None
     """
-    x = _checks.real(x, "x")
+    x = checks.real(x, "x")
     dtype = wide_dtype(x)
-    x, dy = _sharding.align(x, _checks.shaped_like(dy, "dy", x, "x").astype(dtype))
+    dy = checks.shaped_like(dy, "dy", x, "x").astype(dtype)
     given = {"mean": mean, "variance": variance, "scale": scale, "offset": offset}
-    parameters = [None if value is None else _checks.real(value, name) for name, value in given.items()]
-    y, pullback = jax.vjp(lambda x, given: _normalized(x, dtype, epsilon, axis, mask, *given), x, parameters)
-    dx, gradients = pullback(_sharding.align(y, dy)[1])
-    return BatchNormGrads(dx, *gradients)
+    parameters = [None if value is None else checks.real(value, name) for name, value in given.items()]
+    function = functools.partial(_normalized, dtype, epsilon, axis, mask)
+    return BatchNormGrads(*sharding.pullback_of(function, dy, x, *parameters))
 
 
 def _normalized(
-    x: Array,
     dtype: np.dtype,
     epsilon: Input,
     axis: Axis,
     mask: Mask | None,
+    x: Array,
     mean: Input,
     variance: Input,
     scale: Input | None,
     offset: Input | None,
 ) -> Array:
-    channels = _checks.axes(axis, x)
-    return with_given_statistics(
-        dtype,
-        x,
-        channels,
-        _checks.parameter(mean, "mean", x, channels),
-        _checks.parameter(variance, "variance", x, channels),
-        _checks.affine(scale, offset, epsilon, x, channels),
-        _checks.mask(mask, x),
-    )
+    channels = checks.axes(axis, x)
+    statistics = checks.parameter(mean, "mean", x, channels), checks.parameter(variance, "variance", x, channels)
+    parameters = checks.parameters(scale, offset, epsilon, x, channels)
+    return normalize(None, x, *statistics, *parameters, Padding(checks.mask(mask, x)), dtype=dtype)

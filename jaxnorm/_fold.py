@@ -5,10 +5,10 @@ from __future__ import annotations
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorm import _checks
-from jaxnorm._arguments import Axis, Input, NonNegative, jitted
-from jaxnorm._rules.normalize import normalize
-from jaxnorm._types import Affine
+from jaxnorm._operations.normalize import normalize
+from jaxnorm._plumbing import checks
+from jaxnorm._plumbing.arguments import Axis, Input, NonNegative, jitted
+from jaxnorm._plumbing.arrays import Padding
 
 
 @jitted
@@ -50,23 +50,25 @@ def fold_batch_norm(
         [[ 10. 200.]
          [ 30. 400.]] [ -10. -200.]
     """
-    kernel = _checks.real(kernel, "kernel")
-    channels = _checks.axes(out_axis, kernel, "out_axis")
-    bias = jnp.zeros((), kernel.dtype) if bias is None else _checks.real(bias, "bias")
-    shape = _checks.channel_shape(kernel, channels)
+    kernel = checks.real(kernel, "kernel")
+    channels = checks.axes(out_axis, kernel, "out_axis")
+    bias = jnp.zeros((), kernel.dtype) if bias is None else checks.real(bias, "bias")
+    shape = checks.channel_shape(kernel, channels)
     is_padded = len(shape) < bias.ndim < kernel.ndim and bias.shape == shape + (1,) * (bias.ndim - len(shape))
     bias, shape = (bias.reshape(shape), bias.shape) if is_padded else (bias, shape)
 
     def per_channel(value: Input, name: str) -> Array:
-        array = _checks.parameter(value, name, kernel, channels)
+        array = checks.parameter(value, name, kernel, channels)
         if any(size != 1 for axis, size in enumerate(array.shape) if axis not in channels):
             raise ValueError(f"{name} has shape {array.shape}, but to be folded it may vary only along out_axis.")
-        return jnp.broadcast_to(array, _checks.channel_shape(kernel, channels, keepdims=True))
+        return jnp.broadcast_to(array, checks.channel_shape(kernel, channels, keepdims=True))
 
-    scale, offset, epsilon = _checks.affine(scale, offset, epsilon, kernel, channels)
+    epsilon, scale, offset = checks.parameters(scale, offset, epsilon, kernel, channels)
     scale, offset = per_channel(scale, "scale"), per_channel(offset, "offset")
     mean, variance = per_channel(mean, "mean"), per_channel(variance, "variance")
     zero = jnp.zeros_like(mean)
-    new_kernel = normalize(kernel.dtype, kernel, zero, variance, Affine(scale, zero, epsilon), None)
-    new_bias = normalize(bias.dtype, per_channel(bias, "bias"), mean, variance, Affine(scale, offset, epsilon), None)
+    new_kernel = normalize(None, kernel, zero, variance, epsilon, scale, zero, Padding())
+    new_bias = normalize(
+        None, per_channel(bias, "bias"), mean, variance, epsilon, scale, offset, Padding(), dtype=bias.dtype
+    )
     return new_kernel, new_bias.reshape(shape)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from jax import Array
 
-from jaxnorm import _checks
-from jaxnorm._arguments import Axis, AxisName, Count, Input, Mask, NonNegative, jitted
-from jaxnorm._core import per_example
+from jaxnorm._operations.standardize import with_own_statistics
+from jaxnorm._plumbing import checks
+from jaxnorm._plumbing.arguments import Axis, AxisName, Count, Input, Mask, NonNegative, jitted
+from jaxnorm._plumbing.arrays import Padding
 
 
 @jitted
@@ -44,10 +45,11 @@ def group_norm(
         >>> print(jaxnorm.group_norm([[1, 3, 10, 30]], 2, epsilon=0))
         [[-1.  1. -1.  1.]]
     """
-    x = _checks.real(x, "x")
-    channels = _checks.axes(axis, x)
-    pool = _checks.example_pool(x, channels, batch_axis, axis_name, num_groups)
-    return per_example(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
+    x = checks.real(x, "x")
+    channels = checks.axes(axis, x)
+    pool = checks.example_pool(x, channels, batch_axis, axis_name, num_groups)
+    parameters = checks.parameters(scale, offset, epsilon, x, channels)
+    return with_own_statistics(pool, x, parameters, Padding(checks.mask(mask, x)))
 
 
 @jitted
@@ -74,7 +76,8 @@ def instance_norm(
         [[[-1. -1.]
           [ 1.  1.]]]
     """
-    x = _checks.real(x, "x")
-    channels = _checks.axes(axis, x)
-    pool = _checks.example_pool(x, channels, batch_axis, axis_name)
-    return per_example(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
+    x = checks.real(x, "x")
+    channels = checks.axes(axis, x)
+    pool = checks.example_pool(x, channels, batch_axis, axis_name)
+    parameters = checks.parameters(scale, offset, epsilon, x, channels)
+    return with_own_statistics(pool, x, parameters, Padding(checks.mask(mask, x)))

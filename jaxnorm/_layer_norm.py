@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from jax import Array
 
-from jaxnorm import _checks
-from jaxnorm._arguments import Axis, AxisName, Input, Mask, NonNegative, jitted
-from jaxnorm._core import per_example
+from jaxnorm._operations.standardize import with_own_statistics
+from jaxnorm._plumbing import checks
+from jaxnorm._plumbing.arguments import Axis, AxisName, Input, Mask, NonNegative, jitted
+from jaxnorm._plumbing.arrays import Padding
 
 
 @jitted
@@ -45,10 +46,11 @@ def layer_norm(
         >>> print(jaxnorm.layer_norm([9000, 9001, 9002, 9003]))
         [-1.3416 -0.4472  0.4472  1.3416]
     """
-    x = _checks.real(x, "x")
-    channels = _checks.axes(axis, x)
-    pool = _checks.row_pool(x, channels, axis_name, centred=True)
-    return per_example(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
+    x = checks.real(x, "x")
+    channels = checks.axes(axis, x)
+    pool = checks.row_pool(x, channels, axis_name)
+    parameters = checks.parameters(scale, offset, epsilon, x, channels)
+    return with_own_statistics(pool, x, parameters, Padding(checks.mask(mask, x)))
 
 
 @jitted
@@ -75,7 +77,8 @@ def rms_norm(
         >>> print(jaxnorm.rms_norm([300, 400, -300, 400]))
         [ 0.8485  1.1314 -0.8485  1.1314]
     """
-    x = _checks.real(x, "x")
-    channels = _checks.axes(axis, x)
-    pool = _checks.row_pool(x, channels, axis_name, centred=False)
-    return per_example(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
+    x = checks.real(x, "x")
+    channels = checks.axes(axis, x)
+    pool = checks.row_pool(x, channels, axis_name)
+    parameters = checks.parameters(scale, offset, epsilon, x, channels)
+    return with_own_statistics(pool, x, parameters, Padding(checks.mask(mask, x)), centred=False)

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from jax import Array
 
-from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import Axis, Exponent, Input, Radius, Scalar, jitted
-from jaxnorm._arrays import wide_dtype
-from jaxnorm._derivatives import portable_unless_differentiated, saving_only_arguments
-from jaxnorm._rules import lrn as rule
-from jaxnorm._types import Lrn
-
-_forward = saving_only_arguments(portable_unless_differentiated(rule.forward))
+from jaxnorm._operations import lrn as operation
+from jaxnorm._plumbing import checks, sharding
+from jaxnorm._plumbing.arguments import Axis, Exponent, Input, Radius, Scalar, jitted
+from jaxnorm._plumbing.arrays import wide_dtype
+from jaxnorm._plumbing.descriptions import Window
 
 
 @jitted
@@ -50,9 +47,9 @@ def lrn(
         >>> print(jaxnorm.lrn([1, 2, 3, 4], depth_radius=1, bias=2, beta=1))
         [0.1429 0.125  0.0968 0.1481]
     """
-    x = _checks.real(x, "x")
-    static, arrays = _prepare(x, depth_radius, bias, alpha, beta, axis)
-    return _sharding.like(_forward(static, *arrays), x)
+    x = checks.real(x, "x")
+    window, scalars = _checked(x, depth_radius, bias, alpha, beta, axis)
+    return operation.lrn(window, x, *scalars)
 
 
 @jitted
@@ -84,17 +81,16 @@ def lrn_grad(
         >>> print(jaxnorm.lrn_grad([1, 2, 3], [2, 3, 4], depth_radius=1, alpha=2))
         [ 0.4165 -0.158   0.0261]
     """
-    x = _checks.real(x, "x")
-    upstream = _checks.shaped_like(dy, "dy", x, "x").astype(wide_dtype(x))
-    static, arrays = _prepare(x, depth_radius, bias, alpha, beta, axis)
-    *aligned, upstream = _sharding.align(*arrays, upstream)
-    return _sharding.like(rule.backward(static, upstream, *aligned)[0], x)
+    x = checks.real(x, "x")
+    dy = checks.shaped_like(dy, "dy", x, "x").astype(wide_dtype(x))
+    window, scalars = _checked(x, depth_radius, bias, alpha, beta, axis)
+    return sharding.pullback_of(lambda x: operation.lrn(window, x, *scalars, dtype=dy.dtype), dy, x)[0]
 
 
-def _prepare(
-    x: Array, depth_radius: Radius, bias: Input, alpha: Input, beta: Input, axis: Axis
-) -> tuple[Lrn, tuple[Array, ...]]:
-    window = _checks.window(depth_radius, axis, x)
-    scalars = [_checks.scalar(value, name, x) for name, value in {"bias": bias, "alpha": alpha, "beta": beta}.items()]
-    static = Lrn(window, float(beta) if isinstance(beta, float) else None)
-    return static, _sharding.align(_sharding.unshard(x, static.axes), *scalars)
+def _checked(
+    x: Array, radius: Radius, bias: Input, alpha: Input, beta: Input, axis: Axis
+) -> tuple[Window, list[Array]]:
+    window = checks.window(radius, axis, x)._replace(beta=float(beta) if isinstance(beta, float) else None)
+    return window, [
+        checks.scalar(value, name, x) for name, value in {"bias": bias, "alpha": alpha, "beta": beta}.items()
+    ]

@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import Axis, jitted, record
-from jaxnorm._arrays import masked, wide_dtype
 from jaxnorm._moments import Moments, checked_moments
+from jaxnorm._operations.merge import merge
+from jaxnorm._plumbing import checks, sharding
+from jaxnorm._plumbing.arguments import Axis, jitted, record
+from jaxnorm._plumbing.arrays import masked, wide_dtype
 
 
 @record
@@ -56,7 +57,7 @@ def merge_moments(a: Moments, b: Moments) -> Moments:
         [9.] [35.6667] [6.]
     """
     a, b = checked_moments(a, "a"), checked_moments(b, "b")
-    _checks.shaped_like(b.mean, "b.mean", a.mean, "a.mean")
+    checks.shaped_like(b.mean, "b.mean", a.mean, "a.mean")
     return _merge(_as_stream(a, a.count > 0), _as_stream(b, b.count > 0)).moments
 
 
@@ -74,7 +75,7 @@ def init_stream(shape: Axis, dtype: DTypeLike | None = None) -> Stream:
         >>> print(*jaxnorm.init_stream(2).moments)
         [0. 0.] [0. 0.] [0. 0.]
     """
-    sizes, dtype = _checks.new_state(shape, dtype)
+    sizes, dtype = checks.new_state(shape, dtype)
     return Stream(*(jnp.zeros(sizes, dtype) for _ in Stream._fields))
 
 
@@ -103,7 +104,7 @@ def update_stream(stream: Stream, moments: Moments) -> Stream:
     stream, moments = lax.stop_gradient((stream, checked_moments(moments, "moments")))
     old = Stream(
         *(
-            _checks.shaped_like(field, f"stream.{name}", moments.mean, "the batch's moments")
+            checks.shaped_like(field, f"stream.{name}", moments.mean, "the batch's moments")
             for name, field in stream._asdict().items()
         )
     )
@@ -118,18 +119,16 @@ def _as_stream(moments: Moments, has_values: Array) -> Stream:
 
 def _merge(one: Stream, other: Stream) -> Stream:
     dtype = wide_dtype(*one, *other)
-    first, second = ([_sharding.like(field.astype(dtype), one.mean) for field in stream] for stream in (one, other))
+    both = Stream(
+        *(jnp.stack([a.astype(dtype), sharding.like(b.astype(dtype), a)]) for a, b in zip(one, other, strict=True))
+    )
     # Step from the larger of the two, which is exact when the smaller is empty or agrees with it.
-    in_order = Stream(*first).count >= Stream(*second).count
-    a = Stream(*(jnp.where(in_order, p, q) for p, q in zip(first, second, strict=True)))
-    b = Stream(*(jnp.where(in_order, q, p) for p, q in zip(first, second, strict=True)))
-
-    count, count_remainder = _add(a.count, a.count_remainder, b.count)
-    p, q = (part.count / jnp.where(count > 0, count, 1) for part in (a, b))
-    gap = (b.mean - a.mean) + (b.mean_remainder - a.mean_remainder)
-    mean, mean_remainder = _add(a.mean, a.mean_remainder, q * gap)
-    growth = q * (b.variance - a.variance) + (p * gap) * (q * gap)
-    variance, variance_remainder = _add(a.variance, a.variance_remainder, growth)
+    start = Stream(*(jnp.where(both.count[0] >= both.count[1], field[0], field[1]) for field in both))
+    gaps = (both.mean - start.mean[None]) + (both.mean_remainder - start.mean_remainder[None])
+    mean_step, variance_step = merge(gaps, both.variance - start.variance[None], both.count)
+    mean, mean_remainder = _add(start.mean, start.mean_remainder, mean_step)
+    variance, variance_remainder = _add(start.variance, start.variance_remainder, variance_step)
+    count, count_remainder = _add(start.count, start.count_remainder, both.count.min(0))
     return Stream(mean, variance, count, mean_remainder, variance_remainder, count_remainder)
 
 

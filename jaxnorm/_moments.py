@@ -7,11 +7,11 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxnorm import _checks
-from jaxnorm._arguments import Axis, AxisName, Groups, Input, Mask, jitted, record
-from jaxnorm._arrays import widen
-from jaxnorm._core import with_statistics
-from jaxnorm._types import Pool, Statistics
+from jaxnorm._operations.moments import Statistics, moments
+from jaxnorm._plumbing import checks
+from jaxnorm._plumbing.arguments import Axis, AxisName, IndexGroups, Input, Mask, jitted, record
+from jaxnorm._plumbing.arrays import widen
+from jaxnorm._plumbing.descriptions import Pool
 
 
 @record
@@ -30,8 +30,8 @@ class Moments(NamedTuple):
 
 
 def moments_of(statistics: Statistics, pool: Pool) -> Moments:
-    pivot, mean_minus_pivot, variance, count = (field.squeeze(pool.axes) for field in statistics)
-    return Moments(pivot + mean_minus_pivot, variance, count)
+    pivot, rest, variance, count = (field.squeeze(pool.axes) for field in statistics)
+    return Moments(pivot + rest, variance, count)
 
 
 @jitted
@@ -41,7 +41,7 @@ def batch_moments(
     axis: Axis = -1,
     mask: Mask | None = None,
     axis_name: AxisName = None,
-    axis_index_groups: Groups | None = None,
+    axis_index_groups: IndexGroups | None = None,
 ) -> Moments:
     """The mean, biased variance and count of each channel, over all other axes.
 
@@ -67,19 +67,18 @@ def batch_moments(
         >>> print(*jaxnorm.batch_moments([[10000], [10001], [10002], [10003]]))
         [10001.5] [1.25] [4.]
     """
-    x = _checks.real(x, "x")
-    channels = _checks.axes(axis, x)
-    pool, mask = _checks.batch_pool(x, channels, axis_name, axis_index_groups), _checks.mask(mask, x)
-    _, statistics = with_statistics(pool, x, _checks.affine(None, None, 1.0, x, channels), mask)
-    return moments_of(statistics, pool)
+    x = checks.real(x, "x")
+    channels = checks.axes(axis, x)
+    pool = checks.batch_pool(x, channels, axis_name, axis_index_groups)
+    return moments_of(moments(pool, x, checks.mask(mask, x)), pool)
 
 
-def checked_moments(moments: Moments, name: str) -> Moments:
+def checked_moments(given: Moments, name: str) -> Moments:
     """Floating moments of one shape and one dtype. A scalar count stands for every channel."""
-    mean, variance, count = moments
-    mean = widen(_checks.real(mean, f"{name}.mean"))
-    variance = _checks.shaped_like(variance, f"{name}.variance", mean, f"{name}.mean")
+    mean, variance, count = given
+    mean = widen(checks.real(mean, f"{name}.mean"))
+    variance = checks.shaped_like(variance, f"{name}.variance", mean, f"{name}.mean")
     if jnp.ndim(count) == 0:
         count = jnp.broadcast_to(count, mean.shape)
-    count = _checks.shaped_like(count, f"{name}.count", mean, f"{name}.mean")
+    count = checks.shaped_like(count, f"{name}.count", mean, f"{name}.mean")
     return Moments(mean, variance.astype(mean.dtype), count.astype(mean.dtype))

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import Axis, Flag, Fraction, jitted, record
-from jaxnorm._arrays import wide_dtype
 from jaxnorm._moments import Moments, checked_moments
+from jaxnorm._plumbing import checks, sharding
+from jaxnorm._plumbing.arguments import Axis, Flag, Fraction, jitted, record
+from jaxnorm._plumbing.arrays import wide_dtype
 
 
 @record
@@ -36,7 +36,7 @@ def init_running(shape: Axis, dtype: DTypeLike | None = None) -> RunningStats:
         >>> print(*jaxnorm.init_running(3))
         [0. 0. 0.] [1. 1. 1.]
     """
-    sizes, dtype = _checks.new_state(shape, dtype)
+    sizes, dtype = checks.new_state(shape, dtype)
     return RunningStats(jnp.zeros(sizes, dtype), jnp.ones(sizes, dtype))
 
 
@@ -74,22 +74,28 @@ def update_running(
 def updated(running: RunningStats, moments: Moments, decay: Fraction, unbiased: bool) -> RunningStats:
     """`update_running` of checked moments."""
     old = [
-        _checks.shaped_like(field, f"running.{name}", moments.mean, "the batch's moments")
+        checks.shaped_like(field, f"running.{name}", moments.mean, "the batch's moments")
         for name, field in running._asdict().items()
     ]
     dtype = wide_dtype(*old, moments.mean)
     old_mean, old_variance, mean, variance, count = (
-        _sharding.like(lax.stop_gradient(field).astype(dtype), old[0]) for field in (*old, *moments)
+        sharding.like(lax.stop_gradient(field).astype(dtype), old[0]) for field in (*old, *moments)
     )
-    weight = lax.stop_gradient(_checks.scalar(decay, "decay", mean))
+    weight = lax.stop_gradient(checks.scalar(decay, "decay", mean))
     if unbiased:
         variance *= count / jnp.where(count > 1, count - 1, 1)
 
-    new_mean, new_variance = weight * old_mean + (1 - weight) * mean, weight * old_variance + (1 - weight) * variance
+    new_mean, new_variance = moving_average(
+        RunningStats(old_mean, old_variance), Moments(mean, variance, count), weight
+    )
     usable = is_usable(Moments(new_mean, new_variance, count))
     return RunningStats(
         jnp.where(usable, new_mean, old_mean), jnp.where(usable & (count > int(unbiased)), new_variance, old_variance)
     )
+
+
+def moving_average(running: RunningStats, moments: Moments, decay: Array) -> RunningStats:
+    return RunningStats(*(decay * old + (1 - decay) * new for old, new in zip(running, moments[:2], strict=True)))
 
 
 def is_usable(moments: Moments) -> Array:

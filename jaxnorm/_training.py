@@ -8,23 +8,27 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxnorm import _checks, _sharding
-from jaxnorm._arguments import (
+from jaxnorm._moments import Moments, moments_of
+from jaxnorm._operations import moments as own
+from jaxnorm._operations.normalize import normalize
+from jaxnorm._operations.standardize import standardize
+from jaxnorm._plumbing import checks, sharding
+from jaxnorm._plumbing.arguments import (
     AtLeastOne,
     Axis,
     AxisName,
     Flag,
     Fraction,
-    Groups,
+    IndexGroups,
     Input,
     Mask,
     NonNegative,
     jitted,
 )
-from jaxnorm._core import with_given_statistics, with_statistics
-from jaxnorm._moments import Moments, moments_of
+from jaxnorm._plumbing.arrays import Padding
+from jaxnorm._plumbing.checks import Parameters
+from jaxnorm._plumbing.descriptions import Axes, Pool
 from jaxnorm._running import RunningStats, updated
-from jaxnorm._types import Affine, Axes, Pool, Statistics
 
 
 @jitted
@@ -37,7 +41,7 @@ def batch_norm_train(
     axis: Axis = -1,
     mask: Mask | None = None,
     axis_name: AxisName = None,
-    axis_index_groups: Groups | None = None,
+    axis_index_groups: IndexGroups | None = None,
 ) -> tuple[Array, Moments]:
     """Normalize with the batch's own statistics (Ioffe and Szegedy, 2015).
 
@@ -61,10 +65,10 @@ def batch_norm_train(
         [[-1. -1.]
          [ 1.  1.]] [ 2. 20.]
     """
-    x = _checks.real(x, "x")
-    channels = _checks.axes(axis, x)
-    pool = _checks.batch_pool(x, channels, axis_name, axis_index_groups)
-    return train(pool, x, _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x))
+    x = checks.real(x, "x")
+    channels = checks.axes(axis, x)
+    pool = checks.batch_pool(x, channels, axis_name, axis_index_groups)
+    return train(pool, x, checks.parameters(scale, offset, epsilon, x, channels), Padding(checks.mask(mask, x)))
 
 
 @jitted
@@ -80,7 +84,7 @@ def batch_renorm(
     axis: Axis = -1,
     mask: Mask | None = None,
     axis_name: AxisName = None,
-    axis_index_groups: Groups | None = None,
+    axis_index_groups: IndexGroups | None = None,
 ) -> tuple[Array, Moments]:
     """Train as if with the running statistics, for small or correlated batches (Ioffe, 2017).
 
@@ -107,11 +111,11 @@ def batch_renorm(
         [[1.]
          [5.]]
     """
-    x = _checks.real(x, "x")
-    channels = _checks.axes(axis, x)
-    pool = _checks.batch_pool(x, channels, axis_name, axis_index_groups)
-    affine, limits = _checks.affine(scale, offset, epsilon, x, channels), Limits.of(running, rmax, dmax, x, channels)
-    return train(pool, x, affine, _checks.mask(mask, x), limits)
+    x = checks.real(x, "x")
+    channels = checks.axes(axis, x)
+    pool = checks.batch_pool(x, channels, axis_name, axis_index_groups)
+    parameters = checks.parameters(scale, offset, epsilon, x, channels)
+    return train(pool, x, parameters, Padding(checks.mask(mask, x)), Renorm.of(running, rmax, dmax, x, channels))
 
 
 @jitted
@@ -128,7 +132,7 @@ def batch_norm_step(
     axis: Axis = -1,
     mask: Mask | None = None,
     axis_name: AxisName = None,
-    axis_index_groups: Groups | None = None,
+    axis_index_groups: IndexGroups | None = None,
 ) -> tuple[Array, RunningStats]:
     """A whole layer: train and update the running statistics, or apply them.
 
@@ -150,17 +154,17 @@ def batch_norm_step(
         >>> print(*running)
         [1.5] [2.5]
     """
-    x = _checks.real(x, "x")
-    channels = _checks.axes(axis, x)
-    affine, mask = _checks.affine(scale, offset, epsilon, x, channels), _checks.mask(mask, x)
+    x = checks.real(x, "x")
+    channels = checks.axes(axis, x)
+    parameters, padding = checks.parameters(scale, offset, epsilon, x, channels), Padding(checks.mask(mask, x))
     if not training:
-        y = infer(x.dtype, x, running, channels, affine, mask)
-        return y, RunningStats(*(_checks.real(value, "running") for value in running))
-    y, moments = train(_checks.batch_pool(x, channels, axis_name, axis_index_groups), x, affine, mask)
+        y = infer(x, running, channels, parameters, padding)
+        return y, RunningStats(*(checks.real(value, "running") for value in running))
+    y, moments = train(checks.batch_pool(x, channels, axis_name, axis_index_groups), x, parameters, padding)
     return y, updated(running, moments, decay, unbiased)
 
 
-class Limits(NamedTuple):
+class Renorm(NamedTuple):
     """What batch renorm corrects towards, and how far."""
 
     mean: Array
@@ -169,34 +173,45 @@ class Limits(NamedTuple):
     dmax: Array
 
     @classmethod
-    def of(cls, running: RunningStats, rmax: Input, dmax: Input, x: Array, channels: Axes) -> Limits:
-        scalars = _checks.scalar(rmax, "rmax", x), _checks.scalar(dmax, "dmax", x)
+    def of(cls, running: RunningStats, rmax: Input, dmax: Input, x: Array, channels: Axes) -> Renorm:
+        scalars = checks.scalar(rmax, "rmax", x), checks.scalar(dmax, "dmax", x)
         return cls(*_parameters_of(running, x, channels), *scalars)
 
-    def correct(self, batch: Statistics, given: Affine) -> Affine:
+    def correct(self, batch: own.Statistics, given: Parameters) -> Parameters:
         deviation = jnp.sqrt(self.variance + given.epsilon)
         r = jnp.clip(jnp.sqrt(batch.variance + given.epsilon) / deviation, 1 / self.rmax, self.rmax)
-        d = jnp.clip(((batch.pivot - self.mean) + batch.mean_minus_pivot) / deviation, -self.dmax, self.dmax)
+        d = jnp.clip(((batch.pivot - self.mean) + batch.rest) / deviation, -self.dmax, self.dmax)
         r, d = lax.stop_gradient((r, d))
         return given._replace(scale=r * given.scale, offset=d * given.scale + given.offset)
 
 
 def train(
-    pool: Pool, x: Array, affine: Affine, mask: Array | None, limits: Limits | None = None
+    pool: Pool,
+    x: Array,
+    parameters: Parameters,
+    padding: Padding,
+    renorm: Renorm | None = None,
+    dtype: np.dtype | None = None,
 ) -> tuple[Array, Moments]:
-    y, statistics = with_statistics(pool, x, affine, mask, limits.correct if limits else None)
-    return y, moments_of(statistics, pool)
+    statistics = own.moments(pool, x, padding.mask)
+    parameters = renorm.correct(lax.stop_gradient(statistics), parameters) if renorm else parameters
+    return standardize(pool, x, statistics, *parameters, padding, dtype=dtype), moments_of(statistics, pool)
 
 
 def infer(
-    dtype: np.dtype, x: Array, running: RunningStats, channels: Axes, affine: Affine, mask: Array | None
+    x: Array,
+    running: RunningStats,
+    channels: Axes,
+    parameters: Parameters,
+    padding: Padding,
+    dtype: np.dtype | None = None,
 ) -> Array:
-    return with_given_statistics(dtype, x, channels, *_parameters_of(running, x, channels), affine, mask)
+    return normalize(None, x, *_parameters_of(running, x, channels), *parameters, padding, dtype=dtype)
 
 
 def _parameters_of(running: RunningStats, x: Array, channels: Axes) -> tuple[Array, Array]:
     mean, variance = (
-        _sharding.like(_checks.parameter(value, f"running.{name}", x, channels), x)
+        sharding.like(checks.parameter(value, f"running.{name}", x, channels), x)
         for name, value in running._asdict().items()
     )
     return mean, variance

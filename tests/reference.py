@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType, Mesh
 
 
 def thorough(*points):
@@ -16,6 +17,11 @@ def thorough(*points):
 
 def normal(shape, seed=0, dtype="float32", mean=0.0, deviation=1.0):
     return jnp.asarray(mean + deviation * np.random.default_rng(seed).standard_normal(shape), dtype)
+
+
+def make_mesh(shape=(8,), names=("batch",), kind=AxisType.Auto):
+    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
+    return Mesh(devices, names, axis_types=kind if isinstance(kind, tuple) else (kind,) * len(shape))
 
 
 def f64(array):

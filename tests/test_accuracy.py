@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from benchmarks.hard_inputs import HARD_INPUTS
 from jaxnorm import batch_moments, batch_norm_train, group_norm, instance_norm, layer_norm, lrn, lrn_grad, rms_norm
 from tests.reference import (
+    assert_close,
     assert_values,
     f64,
     group_plain,
@@ -165,10 +166,45 @@ def test_each_norm_is_within_a_few_roundings(ours, plain, dtype):
         assert relative_error(got, wanted) < roundings * float(jnp.finfo(dtype).eps)
 
 
-@pytest.mark.parametrize("function", [layer_norm, rms_norm, instance_norm, partial(group_norm, num_groups=1)])
+@pytest.mark.parametrize("function", [layer_norm, instance_norm, partial(group_norm, num_groups=1)])
 def test_an_overflowed_variance_gives_nan(function):
     x = np.float32([[[1e20, -1e20], [-1e20, 1e20]]])
     assert np.isnan([function(x), value_and_pullback(function, x, x)[0]]).all()
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("length", [1, 5, 1024])
+def test_rms_norm_is_right_for_every_finite_row(length, dtype):
+    largest = float(jnp.finfo(dtype).max)
+    sizes = np.array([0, *np.logspace(-36, 38, 149), largest])[:, None]
+    rows = np.random.default_rng(0).uniform(0.5, 1, (len(sizes), length)) * (-1) ** np.arange(length)
+    spikes = np.where(np.arange(length) == length - 1, sizes, 1)
+    x, scale = jnp.asarray(np.concatenate([sizes * rows, spikes]), dtype), np.full(length, 0.01, np.float32)
+
+    def plain(x, scale):
+        return own_statistics_plain(x, -1, centred=False) * scale[None]
+
+    dy = normal(x.shape, 1, dtype)
+    y, (dx, dscale) = value_and_pullback(lambda x, scale: rms_norm(x, scale=scale), dy, x, scale)
+    exact_y, (exact_dx, exact_dscale) = value_and_pullback(plain, f64(dy), f64(x), f64(scale))
+    rounding, tiny = max(float(jnp.finfo(dtype).eps), 1e-5), float(jnp.finfo(dtype).tiny)
+    for got in (y, rms_norm(x, scale=scale)):
+        np.testing.assert_allclose(f64(got), exact_y, rtol=rounding, atol=tiny)
+    assert_close(dscale, exact_dscale, 1e-4)
+    # dx is a difference of terms of about dy * scale / rms, or else below the smallest float.
+    term = 0.01 * np.abs(f64(dy)).max(1, keepdims=True) / np.sqrt((f64(x) ** 2).mean(1, keepdims=True) + 1e-5)
+    assert (np.abs(f64(dx) - exact_dx) <= rounding * term + 1e-33).all()
+
+
+def test_a_huge_row_spoils_no_other():
+    x = np.float32([[3, 4], [-1e30, -1e30]])
+    y, (_, dscale) = value_and_pullback(
+        lambda x, s: rms_norm(x, scale=s), np.float32([[1, 1], [0, 0]]), x, np.ones(2, "f")
+    )
+    assert_values([*y, dscale], [[0.848528, 1.131371], [-1, -1], [0.848528, 1.131371]])
+    spread = jax.vmap(partial(rms_norm, axis_name="i"), 1, 1, "i")(x[..., None])
+    assert_values(spread, y)
 
 
 @pytest.mark.usefixtures("x64")

@@ -6,17 +6,19 @@ import sys
 from functools import partial
 from pathlib import Path
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jaxnorm
 from benchmarks import hlo
 from benchmarks.hard_inputs import HARD_INPUTS
-from tests.reference import assert_close, assert_values, f64, normal, thorough, value_and_pullback
+from jaxnorm.layers import equinox
+from tests.reference import assert_close, assert_values, f64, make_mesh, normal, thorough, value_and_pullback
 
 SHAPE = (24, 4, 14, 6)
 X, DY, SCALE, OFFSET = normal(SHAPE, mean=3), normal(SHAPE, 1), normal(6, 2), normal(6, 3)
@@ -24,11 +26,6 @@ X, DY, SCALE, OFFSET = normal(SHAPE, mean=3), normal(SHAPE, 1), normal(6, 2), no
 VALID = np.array([row < count for count in (3, 1, 0, 2, 3, 3, 0, 3) for row in range(3)])
 MASK = VALID.reshape(-1, 1, 1, 1)
 PADDED_X, PADDED_DY = jnp.where(MASK, X, np.nan), jnp.where(MASK, DY, np.inf)
-
-
-def make_mesh(shape=(8,), names=("batch",), kind=AxisType.Auto):
-    devices = np.array(jax.devices("cpu")[: np.prod(shape)]).reshape(shape)
-    return Mesh(devices, names, axis_types=(kind,) * len(shape))
 
 
 def layer(x, scale, offset, mask=None, **options):
@@ -348,6 +345,55 @@ def test_a_named_vmap_inside_shard_map_sends_one_result_for_each_device():
     mapped = jax.shard_map(examples, mesh=make_mesh(), in_specs=P("batch"), out_specs=P("batch"), check_vma=False)
     assert collectives(mapped, X) == [("all-reduce", 8 * 4 * SHAPE[-1])]
     assert_close(value_and_pullback(mapped, DY, X), value_and_pullback(lambda x: layer(x, 1, 0)[0], DY, X))
+
+
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize("name", ["a shared mask", "LayerNorm", "RMSNorm", "GroupNorm", "BatchNorm"])
+def test_vmap_on_the_default_mesh(name):
+    def made():
+        if name == "a shared mask":
+            return jax.vmap(partial(jaxnorm.layer_norm, mask=np.arange(16) < 9))
+        arguments = {"GroupNorm": (2, 16), "BatchNorm": (16, "batch")}.get(name, (16,))
+        layer, state = eqx.nn.make_with_state(getattr(equinox, name))(*arguments)
+        return lambda x: jax.vmap(layer, (0, None), (0, None), "batch")(x, state)[0]
+
+    x, dy = (np.asarray(normal((8, 16), seed)) for seed in (0, 1))
+    expected = value_and_pullback(made(), dy, x)
+    with jax.set_mesh(make_mesh((4,), ("data",), AxisType.Explicit)):
+        x, dy = jax.device_put((x, dy), P("data"))
+        y = jax.jit(made())(x)
+        assert_close((y, value_and_pullback(made(), dy, x)), (expected[0], expected))
+    assert y.sharding.is_equivalent_to(x.sharding, 2)
+
+
+@pytest.mark.parametrize("shape", [(64, 8, 8, 16), *thorough((8, 8, 8, 16), (12, 3, 40, 16))], ids=str)
+def test_a_mesh_of_one_explicit_and_one_automatic_axis(shape):
+    def run(x, dy):
+        functions = lambda x: layer(x, 1, 0)[0], jaxnorm.layer_norm, partial(jaxnorm.group_norm, num_groups=4)
+        return [value_and_pullback(function, dy, x) for function in functions]
+
+    x, dy = (np.asarray(normal(shape, seed)) for seed in (0, 1))
+    expected = jax.jit(run)(x, dy)
+    with jax.set_mesh(make_mesh((4, 2), ("a", "b"), (AxisType.Explicit, AxisType.Auto))):
+        assert_close(jax.jit(run)(*jax.device_put((x, dy), P("a"))), expected)
+
+
+@pytest.mark.parametrize("axis_name", [None, "model"])
+def test_a_sharded_vmap_of_a_shard_map(axis_name):
+    spec = P(None, "model") if axis_name else P("model")
+    local = partial(jaxnorm.layer_norm, scale=2.0, axis_name=axis_name)
+    inner = jax.shard_map(local, mesh=make_mesh((4, 2), ("data", "model")), in_specs=spec, out_specs=spec)
+    x, dy = normal((8, 4, 16)), normal((8, 4, 16), 1)
+    functions = jax.vmap(inner, spmd_axis_name="data"), partial(jaxnorm.layer_norm, scale=2.0)
+    assert_close(*(value_and_pullback(function, dy, x) for function in functions))
+
+
+def test_index_groups_over_two_nested_vmaps():
+    local = partial(layer, scale=1, offset=0, axis_name=("inner", "outer"), axis_index_groups=[[0, 3], [1, 2, 4, 5]])
+    x = normal((2, 3, 5, 4))
+    y, _ = jax.vmap(jax.vmap(local, axis_name="inner"), axis_name="outer")(x)
+    members = np.array([0, 1]), np.array([0, 1])  # Their indices are 2 * inner + outer.
+    assert_close(y[members], layer(x[members], 1, 0)[0])
 
 
 def test_a_batch_on_the_second_axis_is_not_gathered():

@@ -22,7 +22,7 @@ from tests.reference import code_blocks
 pytestmark = pytest.mark.usefixtures("lenient")
 
 ROOT = Path(__file__).parents[1]
-MODULES = [module.name for module in pkgutil.walk_packages(jaxnorm.__path__, "jaxnorm.")]
+MODULES = [module.name for module in pkgutil.walk_packages(jaxnorm.__path__, "jaxnorm.") if "_onnx" not in module.name]
 PUBLIC = {name: getattr(jaxnorm, name) for name in jaxnorm.__all__ if name != "__version__"} | {
     f"{framework}.{name}": function
     for framework in compat.__all__

@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 import jaxnorm
 from jaxnorm.layers import equinox, linen
 from tests.frameworks import import_nnx
-from tests.reference import assert_close, assert_values, large_residuals, normal
+from tests.reference import assert_close, assert_values, large_residuals, normal, value_and_pullback
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
@@ -72,6 +72,39 @@ def test_a_wholly_masked_token_and_a_mask_that_broadcasts_over_the_channels(libr
     assert_close(y, jaxnorm.layer_norm(X, mask=MASK))
     y, _ = flax_layer(library, "GroupNorm", 4, num_groups=2, epsilon=1e-5)(X, mask=MASK)
     assert_close(y * MASK, jaxnorm.group_norm(X, 2, mask=MASK))
+
+
+@both_flaxes
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"num_groups": 2, "reduction_axes": (0, 1, 2)}, {"num_groups": 2, "batch_axis": ()}),
+        ({"num_groups": 2, "reduction_axes": (2,)}, {"num_groups": 2, "batch_axis": (0, 1)}),
+        ({"num_groups": None, "group_size": 2}, {"num_groups": 3}),
+    ],
+    ids=["all axes", "the channels alone", "group_size"],
+)
+def test_the_options_of_group_norm(library, options, expected):
+    x = normal((3, 5, 6))
+    y, _ = flax_layer(library, "GroupNorm", 6, epsilon=0.1, **options)(x)
+    assert_close(y, jaxnorm.group_norm(x, epsilon=0.1, **expected))
+
+
+@both_flaxes
+def test_groups_of_flat_features_keep_the_dtype_and_the_named_axis(library):
+    x, layer = X.astype("bfloat16"), flax_layer(library, "GroupNorm", 4, num_groups=2, axis_name="i", epsilon=0.1)
+    y = jax.vmap(lambda x: layer(x)[0], 1, 1, "i")(x)
+    assert y.dtype == np.float32
+    assert_close(y, jaxnorm.group_norm(x.astype("float32"), 2, epsilon=0.1))
+
+
+@both_flaxes
+def test_padding_that_is_normalized_has_the_gradient_of_flax(library):
+    def plain(x):
+        return (x - x.mean((0, 1), where=MASK)) / jnp.sqrt(x.var((0, 1), where=MASK) + 1e-5)
+
+    layer = flax_layer(library, "BatchNorm", 4)
+    assert_close(*(value_and_pullback(f, DY, X) for f in (lambda x: layer(x, mask=MASK)[0], plain)))
 
 
 @both_flaxes
@@ -283,6 +316,25 @@ def test_renorm_warms_up_in_an_ensemble_inside_scan(library):
             y, moments = jaxnorm.batch_renorm(x, estimate, epsilon=1e-5, **limits)
             running = jaxnorm.update_running(running, moments, decay=0.5)
             assert_close(ys[steps, member], y)
+
+
+def test_renorm_counts_no_step_at_inference():
+    variables = linen.BatchRenorm().init(KEY, X, True)
+    assert linen.BatchRenorm().apply(variables, X, True, mutable="batch_stats")[1]["batch_stats"]["steps"] == 0
+    flax_nnx, nnx = import_nnx()
+    layer = nnx.BatchRenorm(4, rngs=flax_nnx.Rngs(0))
+    for use_running_average in (True, False, True):
+        layer(X, use_running_average)
+    assert layer.steps[...] == 1
+
+
+@pytest.mark.parametrize("inference", [True, False])
+def test_the_equinox_call_overrides_the_layers_mode(inference):
+    layer, state = eqx.nn.make_with_state(equinox.BatchNorm)(5, "batch", inference=not inference)
+    y, state = batched(partial(layer, inference=inference), X, state)
+    trained = jaxnorm.batch_norm_train(X, axis=1, epsilon=1e-5)[0]
+    assert_close(y, X / np.sqrt(1 + 1e-5) if inference else trained)
+    assert state.get(layer.batch_counter) == (not inference)
 
 
 def test_linen_lrn():

@@ -4,6 +4,8 @@ import dataclasses
 import re
 from functools import partial
 
+import equinox as eqx
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ import pytest
 
 import jaxnorm
 from benchmarks import hlo
+from jaxnorm.layers import equinox
 
 pytestmark = pytest.mark.usefixtures("optimized")
 with_barriers = pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Earlier JAX drops barriers before it fuses.")
@@ -59,23 +62,78 @@ LAST, FIRST = (8, 27, 27, 64), (8, 64, 27, 27)
 lrn = partial(jaxnorm.lrn, depth_radius=2, beta=0.75)
 
 
-@pytest.mark.parametrize("shape", [IMAGES, (128, 4096)])
+def in_flax(x):
+    return nn.BatchNorm(False).init_with_output(jax.random.key(0), x)[0]
+
+
+# Two pairs of partial sums, of blocks of 7 or more, are written and read. So is a sample of 1 value in 32.
+PARTIAL_SUMS = 2 / 7
+OVERHEAD = 4 * PARTIAL_SUMS + 2 / 32
+
+
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize("shape", [IMAGES, (1024, 512)])
 def test_a_sampled_pivot_and_block_sums_leave_four_loops(shape):
     program = compiled(train, shape)
     assert len(program.loops) == 4
-    assert program.kernels <= 16
-    assert program.passes < 9.5
-    assert program.temporaries < 0.3
+    assert program.passes < 8 + OVERHEAD
+    assert program.temporaries < PARTIAL_SUMS
+    assert program.kernels <= compiled(in_flax, shape).kernels + 3  # Those of the sample.
     # Arithmetic on per-channel values is done once, outside these loops.
-    assert len(program.operations) <= 72
+    assert not {"rsqrt", "select", "divide"} & set(program.operations)
 
 
 def test_a_mask_costs_no_pass():
-    assert compiled(partial(train, mask=np.arange(32 * 28 * 28).reshape(32, 28, 28, 1) % 3 > 0), IMAGES).passes < 10
+    mask = np.arange(32 * 28 * 28).reshape(32, 28, 28, 1) % 3 > 0
+    assert compiled(partial(train, mask=mask), IMAGES).passes < 8 + OVERHEAD + 4 * mask.size / (4 * np.prod(IMAGES))
 
 
-def test_a_named_vmap_sums_its_gradients_when_they_are_small():
-    assert compiled(jax.vmap(partial(train, axis=0, axis_name="i"), axis_name="i"), (32, 32, 28, 28)).passes < 9.5
+def whole_and_mapped(name):
+    """A function on the whole batch, and Equinox's layer on each example, both with parameters that get gradients."""
+
+    def parameters(x):
+        return x[0].reshape(1024, -1)[:, 0], x[1].reshape(1024, -1)[:, 0]
+
+    def mapped(layer):
+        def call(x):
+            trained = eqx.tree_at(lambda layer: (layer.weight, layer.bias), layer, parameters(x))
+            return jax.vmap(trained, (0, None), (0, None), "batch")(x, state)[0]
+
+        state = eqx.nn.State(layer)
+        return call
+
+    function, layer = {
+        "batch": (train, equinox.BatchNorm(1024, "batch")),
+        "layer": (jaxnorm.layer_norm, equinox.LayerNorm(1024)),
+        "rms": (jaxnorm.rms_norm, equinox.RMSNorm(1024)),
+        "group": (partial(jaxnorm.group_norm, num_groups=32), equinox.GroupNorm(32, 1024)),
+    }[name]
+    return lambda x: function(x, scale=parameters(x)[0], offset=parameters(x)[1], axis=1), mapped(layer)
+
+
+@pytest.mark.usefixtures("lenient")
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [
+        ("batch", (512, 1024)),
+        ("batch", (8, 1024, 8, 8)),
+        ("layer", (512, 1024)),
+        ("rms", (512, 1024)),
+        ("group", (4, 1024, 16, 16)),
+    ],
+)
+def test_equinox_under_vmap_moves_what_the_function_moves_on_the_whole_batch(name, shape):
+    whole, mapped = (compiled(function, shape).passes for function in whole_and_mapped(name))
+    assert mapped <= 1.05 * whole
+
+
+def test_the_gradient_of_a_mapped_gradient_still_gets_the_tuned_backward():
+    """Forward mode is the transpose of the rule. If `vmap` made it forget that, `grad` would get the plain schedule."""
+    tangent = jax.vmap(lambda x, t: jax.jvp(train, (x,), (t,))[1])
+    x = jax.ShapeDtypeStruct((2, *IMAGES), "float32")
+    transposed = jax.jit(lambda x, dy: jax.linear_transpose(partial(tangent, x), x)(dy)).lower(x, x).compile()
+    # The statistics read x, the sums x and dy, and the last loop reads both and writes dx.
+    assert sum(kernel.bytes for kernel in hlo.kernels(transposed.as_text())) / (4 * x.size) < 6 + OVERHEAD
 
 
 def test_a_16_bit_gradient_is_summed_in_shorter_blocks():
@@ -122,7 +180,13 @@ def test_long_sums_take_one_axis_at_a_time():
 def test_the_other_norms_write_no_large_temporary(function, backward, dtype, loops):
     program = compiled(function, (4, 256, 768), dtype, backward=backward)
     assert len(program.loops) == loops
-    assert program.temporaries < 0.3
+    assert program.temporaries < PARTIAL_SUMS
+
+
+@pytest.mark.parametrize("function", [jaxnorm.layer_norm, jaxnorm.rms_norm])
+def test_a_frozen_offset_writes_no_large_temporary(function):
+    program = compiled(lambda x: function(x, scale=x[0], offset=np.ones(768)), (1024, 768))
+    assert program.temporaries < 2 * PARTIAL_SUMS  # The sums down the columns have partial sums too.
 
 
 def test_a_row_is_summed_in_narrow_tiles():
@@ -130,11 +194,17 @@ def test_a_row_is_summed_in_narrow_tiles():
 
 
 def test_a_short_row_is_summed_at_once():
-    assert compiled(jaxnorm.layer_norm, (8192, 16)).kernels < compiled(jaxnorm.layer_norm, (2048, 64)).kernels - 2
+    short, long = (compiled(jaxnorm.layer_norm, shape).kernels for shape in [(8192, 16), (2048, 64)])
+    assert short <= long - 4  # None of the four sums needs a kernel to finish it.
 
 
-def test_groups_of_flat_features_are_rows():
-    assert compiled(partial(jaxnorm.group_norm, num_groups=32), (256, 4096)).temporaries < 0.5
+@pytest.mark.parametrize("backward", [True, False])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((256, 4096), "float32"), ((8192, 1, 1, 2048), "bfloat16"), ((512, 2, 2, 2048), "bfloat16")]
+)
+def test_groups_with_few_positions_keep_no_statistic_for_each_channel(shape, dtype, backward):
+    """A single float32 statistic for each channel would be as large as x in float32."""
+    assert compiled(partial(jaxnorm.group_norm, num_groups=32), shape, dtype, backward=backward).temporaries < 1
 
 
 def test_a_groups_statistics_are_repeated_before_the_loops():
@@ -146,14 +216,15 @@ def test_a_groups_statistics_are_repeated_before_the_loops():
 
 @pytest.mark.parametrize(
     ("options", "shape", "loops", "temporaries"),
-    [({}, LAST, 5, 2.1), ({"axis": 1}, FIRST, 3, 1.0), ({"depth_radius": 5}, LAST, 6, 2.4)],
+    # Each padded copy is longer by the window's reach. With channels first only the indirect term is written.
+    [({}, LAST, 5, 2 * 68 / 64), ({"axis": 1}, FIRST, 3, 1), ({"depth_radius": 5}, LAST, 6, 2 * 74 / 64)],
     ids=["channels last", "channels first", "wider"],
 )
 def test_lrn_recomputes_its_terms_and_keeps_its_window_sums_as_written(options, shape, loops, temporaries):
     program = compiled(partial(lrn, **options), shape)
     assert len(program.loops) <= loops
     assert program.temporaries <= temporaries + 0.005
-    # Two roots for y, two for the pulls, and two again for dx.
+    # Two roots for y, two for the indirect terms, and two again for dx.
     assert program.operations.count("sqrt") == 6
     assert not {"power", "exponential"} & set(program.operations)
 

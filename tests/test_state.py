@@ -114,6 +114,23 @@ def test_a_few_values_at_a_time_move_a_stream_of_a_billion():
     np.testing.assert_allclose(stream.moments, expected, rtol=2e-7)
 
 
+def test_a_stream_keeps_the_variance_of_values_whose_mean_it_cannot_hold():
+    """The floats here lie 8 apart, so the mean so far lives in its remainder."""
+    stream, values = init_stream(1), 1e8 + 8.0 * np.array([0, 1, 0, 0, 1, 1, 0, 0, 0, 1])
+    for value in values:
+        stream = update_stream(stream, batch_moments([[value]]))
+    assert_values([stream.variance, stream.mean - 1e8 + stream.mean_remainder], [values.var(), values.mean() - 1e8])
+
+
+def test_no_gradient_passes_through_a_stream():
+    def total(x, stream):
+        return sum(update_stream(stream, batch_moments(x))).sum()
+
+    stream = update_stream(init_stream(1), batch_moments([[0], [2]]))
+    for gradient in jax.tree.leaves(jax.grad(total, (0, 1))(normal((4, 1)), stream)):
+        np.testing.assert_array_equal(gradient, 0)
+
+
 def test_a_stream_skips_bad_batches_channel_by_channel():
     stream = update_stream(init_stream(4), batch_moments([[0] * 4, [2] * 4]))
     bad = batch_moments([[np.inf, -1e30, 5, 4], [1, 1e30, 5, 4]], mask=[[True, True, False, True]])

@@ -1,6 +1,5 @@
 """Every operation under every JAX transformation, beside its plain formula under the same one."""
 
-import inspect
 import subprocess
 import sys
 from functools import partial
@@ -11,7 +10,6 @@ import numpy as np
 import pytest
 
 import jaxnorm
-from jaxnorm._rules import lrn, normalize, statistics
 from tests.reference import (
     assert_close,
     batch_norm_plain,
@@ -137,34 +135,53 @@ def test_half_precision_training_under_a_transform(transform):
     assert_close(jax.jit(run(ours))(x, p), jax.jit(run(rounded))(x, p), 2 * float(jnp.finfo("bfloat16").eps))
 
 
-@pytest.mark.parametrize(
-    ("rule", "function"),
-    [
-        (inspect.unwrap(lrn.backward), jaxnorm.lrn),
-        (normalize._backward, lambda x: jaxnorm.batch_norm(x, 1, 2)),
-        (statistics._backward, lambda x: jaxnorm.batch_moments(x).variance),
-    ],
-    ids=["lrn", "normalize", "statistics"],
-)
-def test_grad_returns_what_the_hand_derived_rule_returns(rule, function, monkeypatch):
-    """With the rule's dx doubled, the gradient doubles. Autodiff of the forward would not notice."""
-    x = normal((5, 4))
-    before = jax.grad(lambda x: function(x).sum())(x)
+@pytest.mark.parametrize("operation", OPERATIONS)
+def test_grad_runs_the_hand_derived_backward(operation):
+    """Each operation is still whole, and its gradient is one more call of it."""
+    x, p = normal((5, 4)), jnp.array([1.5, 0.7, 0.6, 1.1])
+    for transform in ("grad", "grad of vmap", "vmap over data"):
+        text = str(jax.make_jaxpr(TRANSFORMS[transform](OPERATIONS[operation][0]))(x, p))
+        assert text.count("is_reverse=True") == 1
+        assert "rsqrt" not in text
 
-    def copy(f):
-        return type(f)(f.__code__, f.__globals__)
 
-    def doubled(*arguments):
-        dx, *rest = original(*arguments)  # noqa: F821
-        return 2 * dx, *rest
+@pytest.mark.parametrize("transform", ["grad", "jvp", "hessian"])
+def test_a_derivative_of_the_moments_inside_a_named_vmap(transform):
+    def ours(x, _):
+        return jnp.concatenate(jaxnorm.batch_moments(x, axis_name="i")[:2])[None, 2:6]
 
-    monkeypatch.setitem(rule.__globals__, "original", copy(rule))
-    monkeypatch.setattr(rule, "__code__", doubled.__code__)
-    jax.clear_caches()
-    after = jax.grad(lambda x: function(x).sum())(x)
-    jax.clear_caches()
-    assert np.abs(before).max() > 0.1
-    assert_close(after, 2 * before)
+    def plain(x, _):
+        mean = jax.lax.pmean(x.mean(0, keepdims=True), "i")
+        return jnp.concatenate([mean, jax.lax.pmean(((x - mean) ** 2).mean(0, keepdims=True), "i")], 1)[:, 2:6]
+
+    run = partial(jax.vmap, in_axes=(0, None), out_axes=None if transform == "jvp" else 0, axis_name="i")
+    assert_close(*(jax.jit(run(TRANSFORMS[transform](f)))(normal((3, 5, 4)), jnp.ones(4)) for f in (ours, plain)))
+
+
+def test_members_that_differ_only_in_their_scale_share_their_moments():
+    x, scales = normal((5, 4)), normal((3, 4), 1)
+    ys, moments = jax.vmap(lambda scale: jaxnorm.batch_norm_train(x, scale=scale), out_axes=(0, None))(scales)
+    assert_close((ys[1], moments), jaxnorm.batch_norm_train(x, scale=scales[1]))
+
+
+@pytest.mark.parametrize("operation", ["lrn", "batch_norm_train"])
+def test_the_transpose_of_a_pullback_is_the_tangent(operation):
+    x, p, tangent = normal((5, 4)), jnp.array([1.5, 0.7, 0.6, 1.1]), normal((5, 4), 1)
+    ours, plain = (partial(f, p=p) for f in OPERATIONS[operation])
+    assert_close(jax.linear_transpose(jax.vjp(ours, x)[1], x)((tangent,)), jax.jvp(plain, (x,), (tangent,))[1])
+
+
+def test_a_package_named_jax2onnx_changes_no_program(tmp_path):
+    program = """
+import jax, jaxnorm
+x = jax.ShapeDtypeStruct((64, 256), "float32")
+text = jax.jit(lambda x: jaxnorm.layer_norm(jaxnorm.lrn(x))).lower(x).as_text()
+"""
+    here = {}
+    exec(program, here)
+    (tmp_path / "jax2onnx.py").touch()
+    imported = f"import sys; sys.path.insert(0, {str(tmp_path)!r}); import jax2onnx{program}print(end=text)"
+    assert subprocess.check_output([sys.executable, "-c", imported], text=True) == here["text"]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
@@ -212,7 +229,6 @@ def test_two_derivatives_in_one_argument_alone(position):
     assert_close(*(jax.jit(partial(derivatives, function))() for function in (ours, batch_norm_plain)))
 
 
-@pytest.mark.skipif(jax.config.values.get("jax_remat3", False), reason="Its jvp of a checkpoint fills in zeros.")
 def test_an_argument_that_is_not_differentiated_adds_no_nan():
     _, tangent = jax.jvp(lambda offset: jaxnorm.batch_norm([np.inf] + [1] * 30, 0, 1, offset=offset), (0.0,), (1.0,))
     np.testing.assert_array_equal(tangent, np.ones(31))

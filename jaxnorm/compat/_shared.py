@@ -4,7 +4,7 @@ from typing import Any
 
 from jax import Array
 
-from jaxnorm._arguments import Input, Scalar, as_integers, as_numbers, as_scalar
+from jaxnorm._plumbing.arguments import Input, Scalar, as_integers, as_numbers, as_scalar
 
 
 def of_rank(value: Input, name: str, *ranks: int) -> Array:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import Input, Scalar, as_numbers
+from jaxnorm._plumbing.arguments import Input, Scalar, as_numbers
 from jaxnorm.compat._shared import check_per_channel, divided, of_rank, of_rank_at_least, window_size
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import Input, Scalar
+from jaxnorm._plumbing.arguments import Input, Scalar
 from jaxnorm.compat._shared import of_rank
 
 

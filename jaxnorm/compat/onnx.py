@@ -9,8 +9,8 @@ import numpy as np
 from jax import Array, lax
 
 import jaxnorm
-from jaxnorm import _checks
-from jaxnorm._arguments import Input, Scalar, as_fraction, as_integers, as_numbers
+from jaxnorm._plumbing import checks
+from jaxnorm._plumbing.arguments import Input, Scalar, as_fraction, as_integers, as_numbers
 from jaxnorm.compat import torch
 from jaxnorm.compat._shared import (
     check_per_channel,
@@ -107,7 +107,7 @@ def rms_normalization(x: Input, scale: Input, axis: int = -1, epsilon: Scalar = 
         [[ 0.2 14. ]]
     """
     x, axes = _from_axis(x, axis)
-    factor = _checks.real(from_the_right(scale, "scale", x), "scale")
+    factor = checks.real(from_the_right(scale, "scale", x), "scale")
     x = x.astype(factor.dtype) if factor.dtype.itemsize > x.dtype.itemsize else x
     return jaxnorm.rms_norm(x, scale=factor, epsilon=epsilon, axis=axes).astype(factor.dtype)
 
@@ -142,5 +142,5 @@ def instance_normalization(x: Input, scale: Input, b: Input, epsilon: Scalar = 1
 
 
 def _from_axis(x: Input, axis: int) -> tuple[Array, tuple[int, ...]]:
-    array = _checks.real(as_numbers(x, "x"), "x")
-    return array, tuple(range(_checks.axes(as_integers(axis, "axis"), array)[0], array.ndim))
+    array = checks.real(as_numbers(x, "x"), "x")
+    return array, tuple(range(checks.axes(as_integers(axis, "axis"), array)[0], array.ndim))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import Input, Scalar
+from jaxnorm._plumbing.arguments import Input, Scalar
 from jaxnorm.compat._shared import divided, leaning_back, leaning_forward, of_rank, of_rank_at_least, window_size
 
 _CHANNEL_AXIS = {"NCL": 1, "NCHW": 1, "NCDHW": 1, "NLC": -1, "NHWC": -1, "NDHWC": -1}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import Input, Scalar, as_numbers
+from jaxnorm._plumbing.arguments import Input, Scalar, as_numbers
 from jaxnorm.compat._shared import from_the_right
 
 

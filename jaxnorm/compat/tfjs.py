@@ -7,7 +7,7 @@ import warnings
 from jax import Array
 
 import jaxnorm
-from jaxnorm._arguments import Input, Scalar, as_numbers
+from jaxnorm._plumbing.arguments import Input, Scalar, as_numbers
 from jaxnorm.compat import tensorflow
 from jaxnorm.compat._shared import of_rank
 

@@ -9,8 +9,8 @@ from jax import Array
 
 import jaxnorm
 from jaxnorm import RunningStats
-from jaxnorm._arguments import Axis, Input, Scalar, as_fraction, as_integers, as_numbers
-from jaxnorm._arrays import wide_dtype
+from jaxnorm._plumbing.arguments import Axis, Input, Scalar, as_fraction, as_integers, as_numbers
+from jaxnorm._plumbing.arrays import wide_dtype
 from jaxnorm.compat._shared import check_per_channel, divided, leaning_back, of_rank_at_least, window_size
 
 
@@ -73,8 +73,8 @@ def layer_norm(
     """`F.layer_norm`, over the last axes, whose sizes `normalized_shape`, `weight` and `bias` have.
 
     Examples:
-        >>> print(torch.layer_norm([[1, 3]], (2,), [1, 10]))
-        [[-1. 10.]]
+        >>> print(torch.layer_norm([[1, 3]], (2,), [1, 2]))
+        [[-1.  2.]]
     """
     x = as_numbers(input, "input")
     axes = _trailing_axes(x, normalized_shape, weight=weight, bias=bias)

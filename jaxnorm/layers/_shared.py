@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-import dataclasses
 import inspect
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, dtypes
+from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxnorm
-from jaxnorm import RunningStats, _checks, _sharding, _training
-from jaxnorm._arguments import (
+from jaxnorm import RunningStats, _training
+from jaxnorm._operations.standardize import with_own_statistics
+from jaxnorm._plumbing import checks
+from jaxnorm._plumbing.arguments import (
     STATIC,
     AtLeastOne,
     Axis,
@@ -21,15 +24,15 @@ from jaxnorm._arguments import (
     Count,
     Flag,
     Fraction,
-    Groups,
+    IndexGroups,
     Input,
     Mask,
     NonNegative,
     as_integers,
     jitted,
 )
-from jaxnorm._core import per_example
-from jaxnorm._types import Affine, Axes, Shape
+from jaxnorm._plumbing.arrays import Padding
+from jaxnorm._plumbing.descriptions import Axes, Shape
 
 Dtype: TypeAlias = Annotated[Any, lambda value, _: dtypes.canonicalize_dtype(value), STATIC]
 
@@ -53,11 +56,11 @@ def flax_options(layer: Any) -> dict[str, Any]:
 def distinct_axes(axis: Axis, x: Array) -> Axes:
     """Axes as Flax reads them: in the order of `x`, and each once."""
     given = as_integers(axis, "axis")
-    return tuple(sorted({_checks.axes(a, x)[0] for a in (given if isinstance(given, tuple) else (given,))}))
+    return tuple(sorted({checks.axes(a, x)[0] for a in (given if isinstance(given, tuple) else (given,))}))
 
 
 def feature_shape(axis: Axis, x: Array) -> Shape:
-    return _checks.channel_shape(x, distinct_axes(axis, x))
+    return checks.channel_shape(x, distinct_axes(axis, x))
 
 
 def instance_axes(feature_axes: Axis, x: Array) -> Axes:
@@ -91,18 +94,13 @@ def own_statistics(
     centred: Flag = True,
     num_groups: Count | None = None,
     axis_name: AxisName = None,
-    index_groups: Groups | None = None,
+    index_groups: IndexGroups | None = None,
 ) -> Array:
     """Layer, RMS, group or instance norm, rounded to `dtype`."""
-    x, channels, affine = _prepared(x, scale, offset, epsilon, features, dtype)
-    pool = dataclasses.replace(
-        _checks.pool(distinct_axes(reduced, x), axis_name, None if axis_name is None else index_groups),
-        channel_groups=None if num_groups is None else _checks.channel_groups(num_groups, x, channels),
-        centred=centred,
-        keep_padding=True,
-        dtype=dtype,
-    )
-    return per_example(pool, x, affine, _checks.mask(_from_the_right(mask, x), x))
+    x, channels, parameters = _prepared(x, scale, offset, epsilon, features, dtype)
+    pool = checks.pool(distinct_axes(reduced, x), axis_name, None if axis_name is None else index_groups)
+    pool = pool._replace(channel_groups=None if num_groups is None else checks.channel_groups(num_groups, x, channels))
+    return with_own_statistics(pool, x, parameters, _padding(_from_the_right(mask, x), x), centred=centred, dtype=dtype)
 
 
 @jitted
@@ -120,23 +118,22 @@ def batch_statistics(
     epsilon: NonNegative,
     decay: Fraction,
     axis_name: AxisName,
-    index_groups: Groups | None,
+    index_groups: IndexGroups | None,
     rmax: AtLeastOne | None = None,
     dmax: NonNegative | None = None,
 ) -> tuple[Array, RunningStats]:
     """Flax's batch norm, or with limits batch renorm. The running statistics are widened to `statistics_dtype`."""
-    x, channels, affine = _prepared(x, scale, offset, epsilon, features, dtype)
-    shape, mask = _checks.channel_shape(x, channels), _from_the_right(mask, x)
+    x, channels, parameters = _prepared(x, scale, offset, epsilon, features, dtype)
+    shape, mask = checks.channel_shape(x, channels), _from_the_right(mask, x)
     by_channel = RunningStats(*(field.reshape(shape) for field in running))
     if not training:
         # Flax ignores the mask here. One that fits still keeps NaN in the padding out of the gradients.
-        shown = mask | jnp.isfinite(x) if mask is not None and _checks.broadcasts(mask, x) else None
-        return _training.infer(dtype, x, by_channel, channels, affine, shown), running
+        padding = _padding(mask if mask is not None and checks.broadcasts(mask, x) else None, x)
+        return _training.infer(x, by_channel, channels, parameters, padding, dtype), running
 
-    pool = _checks.batch_pool(x, channels, axis_name, None if axis_name is None else index_groups)
-    pool = dataclasses.replace(pool, keep_padding=True, dtype=dtype)
-    limits = None if rmax is None or dmax is None else _training.Limits.of(by_channel, rmax, dmax, x, channels)
-    y, moments = _training.train(pool, x, affine, _checks.mask(mask, x), limits)
+    pool = checks.batch_pool(x, channels, axis_name, None if axis_name is None else index_groups)
+    renorm = None if rmax is None or dmax is None else _training.Renorm.of(by_channel, rmax, dmax, x, channels)
+    y, moments = _training.train(pool, x, parameters, _padding(mask, x), renorm, dtype)
     new = _training.updated(by_channel, moments, decay, unbiased=False)
     width = max(4, running.mean.dtype.itemsize, statistics_dtype.itemsize if statistics_dtype.kind == "f" else 0)
     return y, RunningStats(*(field.astype(f"f{width}").reshape(running.mean.shape) for field in new))
@@ -150,14 +147,29 @@ def limits(layer: Any, steps: Array) -> dict[str, Any]:
 
 def _prepared(
     x: Any, scale: Any, offset: Any, epsilon: Any, features: Axis, dtype: np.dtype
-) -> tuple[Array, Axes, Affine]:
-    x = _checks.real(x, "x")
+) -> tuple[Array, Axes, checks.Parameters]:
+    x = checks.real(x, "x")
     x = x.astype(dtype) if dtype == np.float64 else x
     channels = distinct_axes(features, x)
     # NNX keeps its parameters flat.
-    scale, offset = (None if p is None else p.reshape(_checks.channel_shape(x, channels)) for p in (scale, offset))
-    affine = _checks.affine(scale, offset, epsilon, x, channels)
-    return _sharding.also_like(x, affine.scale, affine.offset), channels, affine
+    scale, offset = (None if p is None else p.reshape(checks.channel_shape(x, channels)) for p in (scale, offset))
+    parameters = checks.parameters(scale, offset, epsilon, x, channels)
+    return _sharded_also_like(x, parameters.scale, parameters.offset), channels, parameters
+
+
+def _sharded_also_like(x: Array, *parameters: Array) -> Array:
+    """On an explicit mesh, also shard `x` along the axes that parameters with its rank are sharded on."""
+    for parameter in parameters:
+        sharding, own = jax.typeof(parameter).sharding, tuple(jax.typeof(x).sharding.spec)
+        spec = tuple(name or other for name, other in zip(own, sharding.spec, strict=True))
+        names = jax.tree.leaves(spec)
+        if spec != own and len(set(names)) == len(names):
+            x = jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec(*spec)))
+    return x
+
+
+def _padding(mask: Array | None, x: Array) -> Padding:
+    return Padding(checks.mask(mask, x), is_normalized=True)
 
 
 def _from_the_right(mask: Any, x: Array) -> Array | None:

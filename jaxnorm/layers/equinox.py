@@ -13,8 +13,8 @@ from jax import Array
 
 import jaxnorm
 from jaxnorm import RunningStats, _averaging
-from jaxnorm._arguments import AxisName
-from jaxnorm._arrays import widen
+from jaxnorm._plumbing.arguments import AxisName
+from jaxnorm._plumbing.arrays import widen
 from jaxnorm.layers import _shared
 
 State = eqx.nn.State

@@ -16,7 +16,7 @@ from flax.nnx.nn import dtypes
 from jax import Array
 
 from jaxnorm import RunningStats
-from jaxnorm._arguments import Axis
+from jaxnorm._plumbing.arguments import Axis
 from jaxnorm.layers import _shared
 
 

@@ -91,7 +91,8 @@ def test_converts_and_matches(name):
     function = MAKERS[name]()
     jax.clear_caches()  # jax2onnx patches jax.numpy while it traces, which an earlier trace would hide.
     converted = in_onnxruntime(function, X.shape)
-    assert_close(converted, function(X))
+    # The last float32 bit can tip a rounding to 16 bits.
+    assert_close(converted, function(X), float(np.finfo("float16").eps) if "16 bits" in name else 1e-5)
 
 
 @pytest.mark.parametrize("name", ["batch_norm_step", "layer_norm", "rms_norm", "group_norm", "instance_norm"])

@@ -1,0 +1,1 @@
+"""What JAX and its callers need around the mathematics: arguments, the primitive and sharding."""

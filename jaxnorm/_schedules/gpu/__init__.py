@@ -1,0 +1,1 @@
+"""The schedules for a GPU, which every other accelerator gets too."""

@@ -1,1 +1,0 @@
-"""How sums, windows and powers are spelled so that XLA compiles them well. No formula lives here."""
