@@ -17,6 +17,6 @@ from jaxnorm._schedules.plain_lrn import LrnSchedule
 class Plugin(JitPlugin):
     def lower(self, ctx: Any, eqn: Any) -> None:
         call, types = eqn.params["call"], [operand.aval for operand in eqn.invars]
-        schedule = (LrnSchedule if isinstance(call.over, Window) else Schedule)((1,) * types[0].ndim, call.dtype)
+        schedule = (LrnSchedule if isinstance(call.over, Window) else Schedule)((1,) * types[0].ndim, 1, call.dtype)
         formula = jax.make_jaxpr(functools.partial(call.spelled, schedule))(*types)
         super().lower(ctx, eqn.replace(params={"jaxpr": formula}))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks.h100 import devices, layers, steps
+from benchmarks.h100 import devices, layers, steps, sweep
 from benchmarks.report import table
 
 INTRODUCTION = """# Counts for an H100
@@ -33,11 +33,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="every fifth case, those with SiLU, and no whole step")
     parser.add_argument("--match", default="", help="only the tables whose title holds this text")
+    parser.add_argument("--seed", type=int, default=0, help="draws the shapes of the sweep")
     parser.add_argument("--output", type=Path, help="also write the page to this file")
     options = parser.parse_args()
 
     parts = [(title, layers, cases) for title, cases in layers.cases().items()]
-    parts.append(("Batch norm on eight devices, 1024x56x56x256 in bfloat16", devices, devices.cases()))
+    parts.append(("Batch norm on many devices, with 128x56x56x256 in bfloat16 on each", devices, devices.cases()))
+    parts.append(("Drawn shapes on eight devices", sweep, sweep.cases(options.seed)))
     parts += [] if options.quick else [("A whole training step", steps, steps.cases())]
     sections, failures = [INTRODUCTION.format(version=jax.__version__)], []
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:

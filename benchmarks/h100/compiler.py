@@ -8,7 +8,9 @@ import tempfile
 from pathlib import Path
 
 import jax
+import numpy as np
 from jax.experimental import topologies
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 from benchmarks import hlo
 
@@ -29,11 +31,12 @@ gpu_device_info {
 """
 # 132 cores of 128 lanes at 1.98 GHz, over 3.35 TB/s.
 INSTRUCTIONS_PER_BYTE = 10
+WAYS = ["automatic mesh", "explicit mesh", "in_shardings"]
 
 
 @functools.cache
-def devices():
-    return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology="1x1x8").devices
+def devices(count=8):
+    return topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=f"1x{count // 8}x8").devices
 
 
 def on_one_device(tree):
@@ -62,7 +65,7 @@ class Program:
 
 
 def compile_for_h100(function, *arguments, count_instructions=True, **jit_options):
-    lowered = jax.jit(function, **jit_options).lower(*arguments)
+    lowered = jax.jit(function, **jit_options).trace(*arguments).lower(lowering_platforms=("cuda",))
     with tempfile.TemporaryDirectory() as folder:
         compiled = lowered.compile({"xla_dump_to": folder, "xla_dump_emitter_re": ".*"} if count_instructions else None)
         executed = _executed_instructions(Path(folder))
@@ -70,6 +73,20 @@ def compile_for_h100(function, *arguments, count_instructions=True, **jit_option
     kernels = hlo.kernels(text)
     instructions = [executed.get(kernel.name, 0) for kernel in kernels]  # Copies and library calls have no PTX.
     return Program(kernels, instructions, hlo.collectives(text), compiled.memory_analysis().temp_size_in_bytes)
+
+
+def compile_on_mesh(function, arguments, specs, how, count=8):
+    """For arguments that are sharded over the axis "devices" as `specs` say, in one of the `WAYS`."""
+    kind = AxisType.Explicit if how == "explicit mesh" else AxisType.Auto
+    mesh = Mesh(np.array(devices(count)), ("devices",), axis_types=(kind,))
+    shardings = jax.tree.map(lambda spec: NamedSharding(mesh, spec), specs)
+    if how == "in_shardings":
+        return compile_for_h100(function, *arguments, count_instructions=False, in_shardings=shardings)
+    placed = jax.tree.map(
+        lambda a, sharding: jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=sharding), arguments, shardings
+    )
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        return compile_for_h100(function, *placed, count_instructions=False)
 
 
 def _executed_instructions(dump):

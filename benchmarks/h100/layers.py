@@ -111,7 +111,12 @@ def measure(case):
     kernels = 2 if math.prod(case.stored_shape[:-1]) == 1 else 1  # XLA does not fuse the norm of a lone row.
     after_a_product = count(case, lambda case, x, *rest: in_jax.our_norm(case, x * x, *rest), backward=False)
     bounds = {f"a forward of {kernels} kernels, with the product before it": after_a_product.kernels <= kernels}
-    return row, bounds if case.is_decoding else bounds | {"7.2 passes": ours.passes <= 7.2}
+    if case.is_decoding:
+        return row, bounds
+    frozen = count(case, lambda case, x, *rest: in_jax.our_norm(case, x, *jax.lax.stop_gradient(rest))).passes
+    bare = count(case, lambda case, x, *_: in_jax.our_norm(case, x, None)).passes
+    row[0] = f"{case} (frozen {frozen:.2f}, no parameters {bare:.2f})"
+    return row, bounds | {"7.2 passes": ours.passes <= 7.2, "5.1 frozen": frozen <= 5.1, "6.2 with none": bare <= 6.2}
 
 
 def _lrn_bounds(case, ours, peer):

@@ -29,14 +29,15 @@ _UNIT = 2.0**-16
 
 def forward(schedule: Schedule, pool: Pool, *arguments: Any) -> Array:
     x, statistics, epsilon, scale, offset, padding = arguments
+    statistics = _at_hand(schedule, pool, x, statistics, padding)
     d, rest, r, shown = _factors_of_z(schedule, pool, x, statistics, epsilon, padding)
     return masked((d - rest) * (r * scale) + offset, shown)
 
 
 def backward(schedule: Schedule, pool: Pool, dy: Array, *arguments: Any) -> tuple:
     x, statistics, epsilon, scale, offset, padding = arguments
+    statistics = _at_hand(schedule, pool, x, statistics, padding)
     is_centred = isinstance(statistics, Statistics)
-    statistics = schedule.kept_or_redone(statistics, moments if is_centred else mean_square, pool, x, padding.mask)
     unit = 1.0 if is_centred else _UNIT
     d, rest, r, shown = _factors_of_z(schedule, pool, x, statistics, epsilon, padding, unit)
     dy, d = masked(dy, shown), masked(d, shown)
@@ -56,6 +57,11 @@ def backward(schedule: Schedule, pool: Pool, dy: Array, *arguments: Any) -> tupl
     return masked(dx, shown), None, depsilon, dscale, doffset, None
 
 
+def _at_hand(schedule: Schedule, pool: Pool, x: Array, statistics: Any, padding: Padding) -> Any:
+    operation = moments if isinstance(statistics, Statistics) else mean_square
+    return operation.forward(schedule, pool, x, padding.mask) if schedule.finds_statistics_again else statistics
+
+
 def _factors_of_z(
     schedule: Schedule, pool: Pool, x: Array, of_x: Any, epsilon: Array, padding: Padding, unit: float = 0
 ) -> tuple:
@@ -68,7 +74,7 @@ def _factors_of_z(
         r = lax.rsqrt(variance + epsilon * of_x.factor * of_x.factor)
         factor, r = schedule.spread(pool, x, of_x.factor, r * (of_x.factor / unit) if unit else r)
         d, rest = widen(x) * (unit or factor), jnp.zeros((), r.dtype)
-    return d, rest, r, padding.shown(jnp.where(schedule.repeat(pool, x, of_x.count) > 0, d * r, jnp.nan))
+    return d, rest, r, padding.shown(d, schedule.repeat(pool, x, of_x.count) > 0)
 
 
 standardize = Operation("standardize", forward, backward, held=1)

@@ -50,6 +50,8 @@ class Padding:
         """Of values at the positions that reach the output, those that reach the statistics too."""
         return masked(values, self.mask) if self.is_normalized else values
 
-    def shown(self, normalized: Array) -> Array | None:
+    def shown(self, centred: Array, has_statistics: Array | bool = True) -> Array | None:
         """The positions that reach the output."""
-        return self.mask | jnp.isfinite(normalized) if self.is_normalized and self.mask is not None else self.mask
+        if not self.is_normalized or self.mask is None:
+            return self.mask
+        return self.mask | (jnp.isfinite(centred) & has_statistics)

@@ -11,6 +11,15 @@ from jaxnorm._plumbing.arrays import masked
 from jaxnorm._plumbing.descriptions import Pool
 from jaxnorm._plumbing.sharding import varying
 
+# A gather grows with its members, so more than this many are merged one named axis at a time.
+MOST_GATHERED = 64
+
+
+def rounds(pool: Pool) -> list[Pool]:
+    if pool.index_groups or (pool.names and lax.axis_size(pool.names) <= MOST_GATHERED):
+        return [pool]
+    return [pool._replace(names=(name,)) for name in reversed(pool.names)]
+
 
 def total(pool: Pool, *arrays: Array) -> Sequence[Array]:
     """Each array's sum over the members."""

@@ -57,6 +57,7 @@ class Call:
     dtype: np.dtype
     structure: Any = dataclasses.field(repr=False)
     derivatives: tuple[Derivative, ...] = ()
+    is_differentiated: bool = False
 
     def spelled(self, schedule: Schedule, *operands: Array) -> list[Array]:
         operation = self.operation
@@ -101,6 +102,7 @@ def _types(*types: Any, call: Call) -> list[Any]:
 
 
 def _jvp(operands: Sequence[Array], tangents: Sequence[Any], *, call: Call) -> tuple[list[Array], list[Any]]:
+    call = dataclasses.replace(call, is_differentiated=True)
     results = primitive.bind(*operands, call=call)
     held = []
     if call.operation.held and not call.derivatives:
@@ -159,10 +161,7 @@ def _lower(is_cpu: bool, context: mlir.LoweringRuleContext, *values: Any, call: 
         devices = math.prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
     else:
         devices = axes.num_devices if isinstance(axes, mlir.ShardingContext) else 1
-    x_type: Any = context.avals_in[0]
-    shards = sharding.possible_shards(x_type, devices)
-    schedule = schedule_for(call.over, call.derivatives, is_cpu, x_type.shape, shards, call.dtype)
-    spelled = functools.partial(call.spelled, schedule)
+    spelled = functools.partial(call.spelled, schedule_for(call, is_cpu, context.avals_in[0], devices))
     return mlir.lower_fun(sharding.left_to_xla(spelled, context.avals_in, context.avals_out))(context, *values)
 
 

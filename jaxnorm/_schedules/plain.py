@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -19,9 +19,12 @@ Spelling = Callable[..., list[Array]]
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     shards: Shape  # For each axis of x, into how many parts it may be split across devices.
+    devices: int  # How many x is likely to be split over.
     dtype: np.dtype  # Of y and dy.
     gradients: tuple[int, ...] = ()  # The operands that get one. The first is x.
+    is_differentiated: bool = False  # Whether this is a gradient, or the forward of one.
     in_backward: bool = False
+    finds_statistics_again: ClassVar[bool] = False  # If that is cheaper than reading those that are given.
 
     def for_backward(self) -> Self:
         return dataclasses.replace(self, in_backward=True)
@@ -95,10 +98,6 @@ class Schedule:
 
     def on_each_device(self, statistics_of: Callable, pool: Pool, x: Array, mask: Array | None) -> Any:
         return statistics_of(self, pool, x, mask)
-
-    def kept_or_redone(self, statistics: Any, operation: Any, pool: Pool, x: Array, mask: Array | None) -> Any:
-        """The statistics for the backward pass: those of the forward, unless it is cheaper to find them again."""
-        return statistics
 
 
 def in_groups(pool: Pool, reduce: Callable, array: Array) -> Array:

@@ -1,15 +1,19 @@
 """What the CPU's and the GPU's schedules share: a sampled pivot, and groups that are summed channel by channel."""
 
+import dataclasses
+import functools
 import itertools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, export, lax
 
+from jaxnorm._plumbing import collectives
 from jaxnorm._plumbing.arrays import join, split, widen
 from jaxnorm._plumbing.descriptions import Pool, Shape
 from jaxnorm._schedules.plain import Schedule
@@ -24,6 +28,25 @@ class TunedSchedule(Schedule):
     def gives_groups_an_axis(self, pool: Pool, x: Array) -> bool:
         positions = math.prod(x.shape[axis] for axis in pool.axes)
         return not export.is_symbolic_dim(positions) and positions < _FEW_POSITIONS
+
+    def on_each_device(self, statistics_of: Callable, pool: Pool, x: Array, mask: Array | None) -> Any:
+        """Give each shard of the batch a pivot of its own, so that one all-reduce is enough."""
+        parts = self.shards[0] if 0 in pool.axes else 1
+        if parts == 1 or pool.names or jax.sharding.get_abstract_mesh().manual_axes:
+            return statistics_of(self, pool, x, mask)
+        names = []
+
+        def of_parts(parts: int, x: Array, mask: Array | None) -> Any:
+            if parts == 1:
+                schedule = dataclasses.replace(self, shards=(1, *self.shards[1:]))
+                return statistics_of(schedule, pool._replace(names=tuple(names)), x, mask)
+            names.append(f"jaxnorm_shards_{len(names)}")
+            count = next((n for n in range(collectives.MOST_GATHERED, 1, -1) if parts % n == 0), parts)
+            mask = None if mask is None else jnp.broadcast_to(mask, (len(x), *mask.shape[1:]))
+            arrays = jax.tree.map(lambda array: split(array, 0, count), (x, mask))
+            return jax.vmap(functools.partial(of_parts, parts // count), 0, None, names[-1])(*arrays)
+
+        return of_parts(parts, x, mask)
 
     def sample(self, pool: Pool, x: Array, mask: Array | None) -> tuple[Self, Array, Array | None, Array]:
         rate = float(_RATE)

@@ -1,13 +1,14 @@
 """Layer and RMS norm on rows that a GPU holds in its registers, where a further pass over a row is free."""
 
+import math
 from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, export, lax
 
 from jaxnorm._plumbing.arrays import widen
-from jaxnorm._plumbing.descriptions import Pool, Shape
-from jaxnorm._schedules.gpu.sums import GpuSchedule
+from jaxnorm._plumbing.descriptions import Axes, Pool, Shape
+from jaxnorm._schedules.gpu.sums import LONGEST_BLOCK, Blocks, GpuSchedule
 from jaxnorm._schedules.plain import Schedule, Spelling
 
 # The longest row that XLA is known to normalize in one kernel.
@@ -20,22 +21,32 @@ def holds_rows(over: Any, shape: Shape) -> bool:
 
 
 class GpuRowSchedule(GpuSchedule):
-    @property
-    def is_one_kernel(self) -> bool:
-        """`y` can be one, and so can `dx`, unless parameters need sums down the columns too."""
-        return self.gradients in ((), (0,))
+    """`y` is one kernel. So is `dx`, unless parameters need sums down the columns too."""
+
+    finds_statistics_again = True
 
     def run(self, spelling: Spelling, over: Any, *operands: Array) -> list[Array]:
         x, *others = operands
-        # XLA would share the forward's statistics with the backward, and none may leave the forward's kernel.
-        results = spelling(self, over, lax.optimization_barrier(x) if self.gradients else x, *others)
-        if not self.is_one_kernel or results[0].shape != x.shape:
+        # With no parameters, a gain of the caller's usually follows, as in adaptive layer norm. Its gradient needs y,
+        # which XLA recomputes cheaply from kept statistics, but would have to store if it came from one kernel.
+        keeps_statistics = self.is_differentiated and all(other.shape[-1] == 1 for other in others)
+        if keeps_statistics:
+            results = spelling(GpuSchedule(**vars(self)), over, x, *others)
+        else:  # Without the barrier XLA shares the forward's statistics, and none may leave the forward's kernel.
+            results = spelling(self, over, lax.optimization_barrier(x) if self.gradients else x, *others)
+        if self.gradients != (0,) and (self.gradients or keeps_statistics):
             return results
         # This changes no value. XLA grows a kernel of whole rows only around a row that meets its own reduction.
         return [jnp.where(widen(y) > widen(y).max(-1, keepdims=True), 0, y) for y in results]
 
     def sample(self, pool: Pool, x: Array, mask: Array | None) -> tuple[Self, Array, Array | None, Array]:
-        return Schedule.sample(self, pool, x, mask) if self.is_one_kernel else super().sample(pool, x, mask)
+        return (Schedule if self.gradients in ((), (0,)) else GpuSchedule).sample(self, pool, x, mask)
 
-    def kept_or_redone(self, statistics: Any, operation: Any, pool: Pool, x: Array, mask: Array | None) -> Any:
-        return operation.forward(self, pool, x, mask)
+    def blocks(self, axes: Axes, shape: Shape) -> Blocks | None:
+        """Where they fit, the blocks that XLA would pick: the gradient of a bias before the norm then shares a kernel."""
+        rows = math.prod(shape[:-1])
+        if axes == tuple(range(len(shape) - 1)) and not export.is_symbolic_dim(rows) and math.prod(shape) > 0:
+            rows //= self.devices
+            if rows > LONGEST_BLOCK and rows % 2 ** (math.isqrt(rows).bit_length() - 1) == 0:
+                return None
+        return super().blocks(axes, shape)
