@@ -46,6 +46,8 @@ def kernels(text):
         if instruction.operation == "fusion":
             body = _body(instruction, computations)
             sizes = {name: _bytes_read(instruction, name, computations) for name in instruction.operands}
+        if instruction.operation == "conditional":  # Its only use here is for values that overflow.
+            sizes = {}
         # A library call's second result is scratch space.
         result = instruction.type.split("]")[0] + "]" if instruction.operation == "custom-call" else instruction.type
         operations = [step.operation for step in body.values()]

@@ -74,8 +74,15 @@ def compilation():
     def lrn(function):
         return lambda x, scale, offset: function(x, 2, 1.0, 0.1, 0.75, (3,))
 
+    def norm(kind):
+        case = Norm((8, 64, 14, 14), True, kind=kind)
+        return [partial(function, case) for function in (in_jax.our_norm, in_jax.flax_norm)]
+
     pairs = {
         "Batch norm, against Flax": (batch_norm(in_jax.our_batch_norm), batch_norm(in_jax.flax_batch_norm)),
+        "Layer norm, against Flax": norm("layer"),
+        "RMS norm, against Flax": [lambda x, scale, _, f=f: f(x, scale) for f in norm("RMS")],
+        "Group norm, against Flax": norm("group"),
         "LRN, against plain JAX": (lrn(in_jax.our_lrn), lrn(in_jax.plain_lrn)),
     }
     rows = []

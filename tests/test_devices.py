@@ -1,5 +1,6 @@
 """Sharded runs equal a one-device run, and communicate little."""
 
+import math
 import socket
 import subprocess
 import sys
@@ -256,7 +257,7 @@ def test_sorted_shards_with_a_large_mean():
 @pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16")])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings", "shard_map"])
-def test_a_synchronised_layer_needs_only_a_few_small_all_reduces(how, masked, dtype):
+def test_a_synchronised_layer_needs_one_small_all_reduce_each_way(how, masked, dtype):
     mesh = make_mesh(kind=AxisType.Explicit if how == "explicit" else AxisType.Auto)
     function = sharded_layer(True) if how == "shard_map" else layer
     arrays = [X.astype(dtype), DY.astype(dtype), MASK]
@@ -268,11 +269,9 @@ def test_a_synchronised_layer_needs_only_a_few_small_all_reduces(how, masked, dt
     both = collectives(
         lambda x, dy, mask: with_gradients(function, x, dy, scale, offset, mask if masked else None), *arrays, **options
     )
-    # Under jit the anchor, the pivot and the sums each take one. Under a name, each device's four statistics travel.
-    rounds, values = (1, 4 * mesh.size) if how == "shard_map" else (3, 4)
-    assert 1 <= len(forward) <= rounds
+    assert len(forward) == 1  # It carries each device's four statistics.
     assert len(both) - len(forward) <= 1
-    assert all(kind == "all-reduce" and size <= values * SHAPE[-1] for kind, size in both)
+    assert all(kind == "all-reduce" and size <= 4 * mesh.size * SHAPE[-1] for kind, size in both)
 
 
 @pytest.mark.parametrize("how", ["in_shardings", *thorough("auto", "explicit")])
@@ -296,7 +295,9 @@ def test_only_sums_move_whichever_axis_is_sharded(shape, axis, sharded, devices,
     options = {"in_shardings": sharding} if how == "in_shardings" else {}
     placed = arrays if options else jax.device_put(arrays, sharding)
     compiled = jax.jit(run, **options).lower(*placed).compile()
-    assert all(kind == "all-reduce" and size <= 3 * 4 * 4 for kind, size in hlo.collectives(compiled.as_text()))
+    # XLA may combine those of the three layers. Each sends at most four values for each channel and part of the batch.
+    parts = 1 if how == "explicit" else math.gcd(shape[0], devices)
+    assert all(kind == "all-reduce" and size <= 3 * 4 * 4 * parts for kind, size in hlo.collectives(compiled.as_text()))
     assert_close(compiled(*placed), jax.jit(run)(*arrays))
 
 

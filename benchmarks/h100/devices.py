@@ -64,8 +64,7 @@ def measure(options):
     bounds = {
         f"{most} passes": counts.passes <= most,
         "only all-reduces": all(c.kind == "all-reduce" for c in ours.collectives),
-        # Under jit XLA also sends the sum and the largest of the counts.
-        "4 values from each device, or from 64": largest <= 4 * min(count, 64) + 2 * (how != "shard_map"),
+        "4 values from each device, or from 64": largest <= 4 * min(count, 64),
     }
     if name != "batch":
         return row, bounds

@@ -3,16 +3,16 @@
     variance = mean((x * factor)**2)
     dx       = 2 * dvariance * (x * factor) * factor / count
 
-`factor` is 1, or a small power of two where that would overflow. Both sums are taken in one pass, as in LAPACK's nrm2.
+`factor` is 1, or a small power of two where that would overflow. Neither sum waits for the other, as in LAPACK's nrm2.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxnorm._plumbing import collectives
-from jaxnorm._plumbing.arrays import masked, widen
+from jaxnorm._plumbing.arrays import masked, wide_dtype, widen
 from jaxnorm._plumbing.descriptions import Pool
 from jaxnorm._plumbing.primitive import Operation
 from jaxnorm._schedules.plain import Schedule
@@ -25,10 +25,14 @@ class MeanSquare(NamedTuple):
 
 
 def forward(schedule: Schedule, pool: Pool, x: Array, mask: Array | None) -> MeanSquare:
-    values = masked(widen(x), mask)
-    small = values.dtype.type(2.0 ** -(jnp.finfo(values.dtype).maxexp * 3 // 4))
-    sums = schedule.totals(pool, jnp.square(values), jnp.square(values * small))
-    squares, small_squares, count = collectives.total(pool, *sums, schedule.count(pool, x, mask))
+    small = wide_dtype(x).type(2.0 ** -(jnp.finfo(wide_dtype(x)).maxexp * 3 // 4))
+
+    def sum_of_squares(factor: Any) -> Array:
+        return schedule.totals(pool, jnp.square(masked(widen(x), mask) * factor))[0]
+
+    squares = sum_of_squares(1)
+    small_squares = schedule.needed_where(squares * small > 1, lambda: sum_of_squares(small))
+    squares, small_squares, count = collectives.total(pool, squares, small_squares, schedule.count(pool, x, mask))
     overflows = jnp.isinf(squares)
     variance = jnp.where(overflows, small_squares, squares) / jnp.maximum(count, 1)
     return MeanSquare(*jnp.broadcast_arrays(jnp.where(overflows, small, 1), variance, count))

@@ -45,7 +45,7 @@ def backward(schedule: Schedule, pool: Pool, d: Statistics, of_x: Statistics, x:
 def _of_all_devices(schedule: Schedule, pool: Pool, x: Array, mask: Array | None) -> Statistics:
     statistics = _of_one_device(schedule, pool, x, mask)
     for devices in collectives.rounds(pool):
-        pivots, rests, variances, counts = collectives.gather(devices, *statistics)
+        pivots, rests, variances, counts = schedule.stored(collectives.gather(devices, *statistics))
         # The pivot of the fullest part is within a few deviations of the mean too.
         pivot = lax.stop_gradient(jnp.where(counts == counts.max(0, keepdims=True), pivots, -jnp.inf).max(0))
         statistics = Statistics(pivot, *merge((pivots - pivot[None]) + rests, variances, counts), counts.sum(0))

@@ -33,8 +33,8 @@ def total_of_cotangents(pool: Pool, x: Array, *cotangents: Array) -> Sequence[Ar
     return cotangents if varying(x) >= set(pool.names) and not pool.index_groups else total(pool, *cotangents)
 
 
-def gather(pool: Pool, *arrays: Array) -> Sequence[Array]:
-    """Every member's arrays, along a new first axis. Those of other index groups are zeros."""
+def gather(pool: Pool, *arrays: Array) -> Array:
+    """Two new axes: one for the arrays, and one for the members. Those of other index groups are zeros."""
 
     def gathered(array: Array) -> Array:
         own, count = lax.axis_index(pool.names), lax.axis_size(pool.names)
@@ -50,4 +50,4 @@ def gather(pool: Pool, *arrays: Array) -> Sequence[Array]:
     # They are listed in the order of their axes, so each map finds its own where the description has it.
     for name, axis in pool.mapped_names:
         gathered = jax.vmap(gathered, axis + 1, axis + 2, axis_name=name)
-    return list(gathered(jnp.stack(jnp.broadcast_arrays(*arrays))))
+    return gathered(jnp.stack(jnp.broadcast_arrays(*arrays)))

@@ -31,7 +31,7 @@ def schedule_for(call: Any, is_cpu: bool, x_type: Any, devices: int) -> Schedule
     is_tuned = [derivative.is_reverse for derivative in call.derivatives] in ([], [True])
     name = (_FORCED or ("cpu" if is_cpu else "gpu")) if is_tuned else "plain"
     kind = _SCHEDULES[name][isinstance(call.over, Window)]
-    if kind is GpuSchedule and not call.operation.statistics and holds_rows(call.over, x_type.shape):
+    if kind is GpuSchedule and not call.operation.statistics and holds_rows(call.over, x_type):
         kind = GpuRowSchedule
     shards, gradients = possible_shards(x_type, devices), call.derivatives[0].moving if call.derivatives else ()
     return kind(shards, min(devices, math.prod(shards)), call.dtype, gradients, call.is_differentiated)

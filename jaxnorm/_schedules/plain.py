@@ -46,6 +46,10 @@ class Schedule:
     def gives_groups_an_axis(self, pool: Pool, x: Array) -> bool:
         return True
 
+    def stored(self, array: Any) -> Any:
+        """An array that is worth writing to memory whole."""
+        return array
+
     def sums(self, axes: Axes, *terms: Array) -> Sequence[Array]:
         """The sums of arrays of one shape, keeping dimensions."""
         return [array.sum(axes, keepdims=True) for array in terms]
@@ -95,6 +99,10 @@ class Schedule:
         lowest = jnp.finfo(x.dtype).min
         valid = x if mask is None else jnp.where(mask, x, lowest)
         return self, x, mask, widen(in_groups(pool, jnp.max, valid.max(pool.axes, keepdims=True, initial=lowest)))
+
+    def needed_where(self, is_needed: Array, function: Callable[[], Array]) -> Array:
+        """`function()`, of which the values that are not needed may come out as 0."""
+        return function()
 
     def on_each_device(self, statistics_of: Callable, pool: Pool, x: Array, mask: Array | None) -> Any:
         return statistics_of(self, pool, x, mask)

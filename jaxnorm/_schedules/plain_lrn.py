@@ -33,10 +33,6 @@ class Terms(NamedTuple):
 
 
 class LrnSchedule(Schedule):
-    def stored(self, array: Array) -> Array:
-        """An array that is worth writing to memory."""
-        return array
-
     def sum_of_squares(self, window: Window, x: Array) -> Array:
         return self.window_sum(window, jnp.square(widen(x)))
 

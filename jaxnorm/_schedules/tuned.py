@@ -25,6 +25,9 @@ _FEW_POSITIONS = 16
 
 
 class TunedSchedule(Schedule):
+    def stored(self, array: Any) -> Any:
+        return lax.optimization_barrier(array)
+
     def gives_groups_an_axis(self, pool: Pool, x: Array) -> bool:
         positions = math.prod(x.shape[axis] for axis in pool.axes)
         return not export.is_symbolic_dim(positions) and positions < _FEW_POSITIONS
@@ -34,11 +37,13 @@ class TunedSchedule(Schedule):
         parts = self.shards[0] if 0 in pool.axes else 1
         if parts == 1 or pool.names or jax.sharding.get_abstract_mesh().manual_axes:
             return statistics_of(self, pool, x, mask)
-        names = []
+        names: list[str] = []
 
         def of_parts(parts: int, x: Array, mask: Array | None) -> Any:
             if parts == 1:
-                schedule = dataclasses.replace(self, shards=(1, *self.shards[1:]))
+                schedule = dataclasses.replace(
+                    self, shards=(1, *self.shards[1:]), devices=self.devices // self.shards[0]
+                )
                 return statistics_of(schedule, pool._replace(names=tuple(names)), x, mask)
             names.append(f"jaxnorm_shards_{len(names)}")
             count = next((n for n in range(collectives.MOST_GATHERED, 1, -1) if parts % n == 0), parts)

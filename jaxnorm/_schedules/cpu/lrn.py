@@ -11,6 +11,7 @@ from jaxnorm._plumbing.descriptions import Window
 from jaxnorm._schedules.cpu import polynomials, rows
 from jaxnorm._schedules.plain import Spelling
 from jaxnorm._schedules.plain_lrn import LrnSchedule, Pair, Terms, add, half_power, is_in_quarters, shifted
+from jaxnorm._schedules.tuned import TunedSchedule
 
 # Each shifted copy tests for the edge inside its consumer's loop, which stops vectorising beyond this many.
 _SHIFTED = 5
@@ -18,7 +19,7 @@ _LONG_ROW = 128
 _VECTOR = 8
 
 
-class CpuLrnSchedule(LrnSchedule):
+class CpuLrnSchedule(LrnSchedule, TunedSchedule):
     def run(self, spelling: Spelling, window: Window, *operands: Array) -> list[Array]:
         x = operands[0]
         row = x.shape[-1] if x.ndim else _LONG_ROW
@@ -26,9 +27,6 @@ class CpuLrnSchedule(LrnSchedule):
         after_window = range(max((0, *window.axes)) + 1, x.ndim)
         start = rows.first_mergeable(after_window, self.shards, *operands) if is_awkward else x.ndim
         return rows.in_long_rows(functools.partial(spelling, self, window), start, operands)
-
-    def stored(self, array: Array) -> Array:
-        return lax.optimization_barrier(array)
 
     def sum_of_squares(self, window: Window, x: Array) -> Array:
         if _shifts_squares(window, x):

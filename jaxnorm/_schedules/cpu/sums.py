@@ -1,11 +1,13 @@
 """Long sums that a CPU vectorises, with no large array written."""
 
+import dataclasses
 import functools
 import math
 import operator
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, export, lax
 
@@ -25,7 +27,10 @@ _SHORT_ROW = 32
 _LANES = (16, 24)
 
 
+@dataclasses.dataclass(frozen=True)
 class CpuSchedule(TunedSchedule):
+    reads_x_alone: bool = False  # In float32 or more, and with no mask. XLA's library can then square it as it adds.
+
     def run(self, spelling: Spelling, over: Any, *operands: Array) -> list[Array]:
         x, *others = operands
         if over is None:
@@ -37,15 +42,25 @@ class CpuSchedule(TunedSchedule):
         is_short = x.ndim and not export.is_symbolic_dim(x.shape[-1]) and x.shape[-1] < _LANES[0]
         start = rows.first_mergeable(mergeable, self.shards, x, *others) if is_short else x.ndim
         over = over and over.renumbered(lambda axis: min(axis, start))
-        results = rows.in_long_rows(functools.partial(super().run, spelling, over), start, [x, *others])
+        schedule = dataclasses.replace(self, reads_x_alone=not others and x.dtype.itemsize > 2)
+        results = rows.in_long_rows(functools.partial(TunedSchedule.run, schedule, spelling, over), start, [x, *others])
         return [lax.optimization_barrier(dx) for dx in results] if self.gradients and over else results
 
     def spread(self, pool: Pool, x: Array, *statistics: Array) -> Sequence[Array]:
         """Finish them here, or the loop redoes their arithmetic."""
         return _stored(super().spread(pool, x, *statistics))
 
+    def sample(self, pool: Pool, x: Array, mask: Array | None) -> tuple[Self, Array, Array | None, Array]:
+        return dataclasses.replace(self, reads_x_alone=False), *super().sample(pool, x, mask)[1:]
+
+    def needed_where(self, is_needed: Array, function: Callable[[], Array]) -> Array:
+        if self.devices > 1:  # They would have to agree first.
+            return function()
+        return lax.cond(is_needed.any(), function, lambda: is_needed.astype(jax.eval_shape(function).dtype))
+
     def sums(self, axes: Axes, *terms: Array) -> Sequence[Array]:
-        if any(self.shards[axis] > 1 for axis in axes):  # Blocks could cut across shards, and move data.
+        is_one_row_sum = self.reads_x_alone and len(terms) == 1 and axes == (terms[0].ndim - 1,)
+        if is_one_row_sum or any(self.shards[axis] > 1 for axis in axes):  # Blocks could cut across shards.
             return [_in_steps(array, axes, self.shards) for array in terms]
         cuttable = [axis for axis in axes if not export.is_symbolic_dim(terms[0].shape[axis])]
         if math.prod(terms[0].shape[axis] for axis in cuttable) >= 4:

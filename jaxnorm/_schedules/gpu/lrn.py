@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +10,7 @@ from jax import Array, export, lax
 from jaxnorm._plumbing.arrays import masked, nan_if_infinite, split, widen
 from jaxnorm._plumbing.descriptions import Window
 from jaxnorm._schedules.plain_lrn import LrnSchedule, Pair, Terms, add, is_in_quarters, padded, shifted
+from jaxnorm._schedules.tuned import TunedSchedule
 
 # Up to this many values a window is unrolled.
 _UNROLLED = 33
@@ -18,10 +18,7 @@ _UNROLLED = 33
 _RUN = 8
 
 
-class GpuLrnSchedule(LrnSchedule):
-    def stored(self, array: Any) -> Any:
-        return lax.optimization_barrier(array)
-
+class GpuLrnSchedule(LrnSchedule, TunedSchedule):
     def sum_of_squares(self, window: Window, x: Array) -> Array:
         return self._sum_of_products(window, x, x)
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, export, lax
 
-from jaxnorm._plumbing.arrays import widen
+from jaxnorm._plumbing.arrays import split, widen
 from jaxnorm._plumbing.descriptions import Axes, Pool, Shape
 from jaxnorm._schedules.gpu.sums import LONGEST_BLOCK, Blocks, GpuSchedule
 from jaxnorm._schedules.plain import Schedule, Spelling
@@ -15,9 +15,10 @@ from jaxnorm._schedules.plain import Schedule, Spelling
 _LONGEST_ROW = 16384
 
 
-def holds_rows(over: Any, shape: Shape) -> bool:
-    is_last_axis = isinstance(over, Pool) and over == Pool(axes=(len(shape) - 1,))
-    return is_last_axis and not export.is_symbolic_dim(shape[-1]) and 0 < shape[-1] <= _LONGEST_ROW
+def holds_rows(over: Any, x_type: Any) -> bool:
+    if over != Pool(axes=(x_type.ndim - 1,)) or x_type.sharding.spec[-1] is not None:
+        return False
+    return not export.is_symbolic_dim(x_type.shape[-1]) and 0 < x_type.shape[-1] <= _LONGEST_ROW
 
 
 class GpuRowSchedule(GpuSchedule):
@@ -37,13 +38,15 @@ class GpuRowSchedule(GpuSchedule):
         if self.gradients != (0,) and (self.gradients or keeps_statistics):
             return results
         # This changes no value. XLA grows a kernel of whole rows only around a row that meets its own reduction.
-        return [jnp.where(widen(y) > widen(y).max(-1, keepdims=True), 0, y) for y in results]
+        # Taken shard by shard it needs no collective if rows are sharded, but XLA can tile only powers of two so.
+        y = split(results[0], x.ndim - 1, self.shards[-1] if x.shape[-1].bit_count() == 1 else 1)
+        return [jnp.where(widen(y) > widen(y).max(-1, keepdims=True), 0, y).reshape(x.shape)]
 
     def sample(self, pool: Pool, x: Array, mask: Array | None) -> tuple[Self, Array, Array | None, Array]:
         return (Schedule if self.gradients in ((), (0,)) else GpuSchedule).sample(self, pool, x, mask)
 
     def blocks(self, axes: Axes, shape: Shape) -> Blocks | None:
-        """Where they fit, the blocks that XLA would pick: the gradient of a bias before the norm then shares a kernel."""
+        """Where they fit, the blocks that XLA would pick: the gradient of an earlier bias then shares a kernel."""
         rows = math.prod(shape[:-1])
         if axes == tuple(range(len(shape) - 1)) and not export.is_symbolic_dim(rows) and math.prod(shape) > 0:
             rows //= self.devices

@@ -20,7 +20,7 @@ _FEWEST_THREADS = 2**14
 
 
 class Blocks(NamedTuple):
-    """The axes from `start` to `stop`, merged, are cut into pieces of `length`. A block is one, and the axes to `end`."""
+    """The axes from `start` to `stop` are cut into pieces of `length`. A block is one times the axes to `end`."""
 
     start: int
     stop: int
@@ -53,7 +53,8 @@ class GpuSchedule(TunedSchedule):
         # Without the barrier XLA makes one sum of the two steps again.
         partial_sums = lax.optimization_barrier([self._block_sums(array, *blocks) for array in terms])
         # XLA may add a long joint reduction in a row, and across devices it gathers one.
-        if self.devices > 1 or math.prod(partial_sums[0].shape[axis] for axis in axes) > LONGEST_BLOCK // 2:
+        count = math.prod(partial_sums[0].shape[axis] for axis in axes)
+        if count > LONGEST_BLOCK // 2 or any(self.shards[axis] > 1 for axis in axes):
             return super().sums(axes, *partial_sums)
         return [jnp.expand_dims(total, axes) for total in together(partial_sums, axes)]
 
@@ -61,11 +62,12 @@ class GpuSchedule(TunedSchedule):
         size = math.prod(shape)
         if export.is_symbolic_dim(size) or (size := size // self.devices) < _SHORTEST_BLOCK * _FEWEST_THREADS:
             return None
-        # Over a batch of images XLA makes good blocks of its own, and ours could cut across spatial shards.
-        if self.devices > 1 and 0 in axes and len(axes) > 2:
-            return None
         run = max(runs(shape, axes), key=lambda run: math.prod(shape[axis] for axis in run))
         start, end = run[0], run[-1] + 1
+        if axes[0] == 0 and len(axes) > 2 and math.prod(self.shards) > 1:
+            # Blocks of a batch of images run along the batch alone: others could cut across spatial shards.
+            batch = shape[0] // self.shards[0]
+            return Blocks(0, 1, 1, batch) if 2 * _SHORTEST_BLOCK <= batch <= size // _FEWEST_THREADS else None
         ideal = min(max(size // self.partial_sums, self.least_block), LONGEST_BLOCK)
         if end == len(shape) or math.prod(shape[start:end]) <= min(2 * ideal, size // _FEWEST_THREADS):
             return Blocks(start, start + 1, end, shape[start]) if len(run) < len(axes) else None
