@@ -10,7 +10,7 @@ UPGRADES := $(addprefix JAX_,$(addsuffix =1,REMAT3 CUSTOM_VJP3 CUSTOM_JVP3 REMAT
 STEADY := MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=17179869184 MALLOC_ARENA_MAX=1
 
 .PHONY: demo test test-accelerator test-oldest test-newest test-upgrades test-deployment test-package lint docs notebooks
-.PHONY: bench accuracy conformance port h100 gpu gpu-tests gpu-times gpu-rehearsal
+.PHONY: bench bench-export accuracy conformance port h100 gpu gpu-tests gpu-times gpu-rehearsal
 
 demo: .venv/demo.done
 	$(BIN)/python examples/digits.py
@@ -30,11 +30,8 @@ test-newest: .venv-newest/done
 test-upgrades: .venv-newest/done
 	$(UPGRADES) .venv-newest/bin/$(PYTEST) $(addprefix tests/test_,transforms.py training.py)
 
-# With jax2onnx installed a forward pass takes its portable form, so the tests of that pass run here too.
 test-deployment: .venv-deploy/done
-	.venv-deploy/bin/$(PYTEST) tests/deployment $(addprefix tests/test_,per_example.py transforms.py \
-		accuracy.py::test_any_channel_is_normalized_accurately devices.py::test_every_other_operation_under_jit \
-		export.py::test_a_symbolic_sequence_without_a_gradient)
+	.venv-deploy/bin/$(PYTEST) tests/deployment
 
 test-package: .venv/uv.done
 	UV=$(abspath $(BIN)/uv) bash tests/package.sh
@@ -56,16 +53,22 @@ notebooks: .venv-oldest/done
 bench: .venv-bench/done
 	$(STEADY) .venv-bench/bin/python -m benchmarks $(or $(ARGS),--output docs/benchmark.md)
 
+bench-export: .venv-deploy/done
+	.venv-deploy/bin/python -m benchmarks.export --output docs/export.md
+
 accuracy: .venv-peers/done
 	$(PEERS)/python -m benchmarks.accuracy
 
 conformance: .venv-peers/done
 	npm install --prefix conformance --no-audit --no-fund --no-package-lock --ignore-scripts
 	$(PEERS)/python -m conformance
+	$(PEERS)/python -m conformance.recipes
 
 port: .venv-peers/done
 	$(PEERS)/python examples/resnet18.py
 	$(PEERS)/python examples/wav2vec2.py
+	$(PEERS)/python examples/smollm2.py
+	$(PEERS)/python examples/stock_resnet18.py
 
 h100: .venv-h100/done
 	JAX_PLATFORMS=cpu .venv-h100/bin/python -m benchmarks.h100 $(or $(ARGS),--output docs/h100.md)
@@ -94,9 +97,10 @@ gpu-rehearsal: .venv-bench/done
 	$(BIN)/uv pip install -q --compile-bytecode --python .venv -e . --group $*
 	touch $@
 
+# Each library at the minimum that pyproject.toml declares.
 .venv-oldest/done: pyproject.toml .venv/uv.done
 	$(BIN)/uv venv -q --clear --python $(BIN)/python $(@D)
-	$(BIN)/uv pip install -q --python $(@D) -e . --group test --group notebooks jax==0.7.2
+	$(BIN)/uv pip install -q --python $(@D) -e . --group test --group notebooks jax==0.7.2 flax==0.12.0 equinox==0.13.0
 	touch $@
 
 # The newest JAX needs Python 3.12 or later.

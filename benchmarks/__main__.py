@@ -10,7 +10,7 @@ import jax
 from benchmarks import cases, layers, report
 
 FRAMEWORKS = ["torch", "torch_compile", "tensorflow", "onnxruntime"]
-PARTS = ["lrn", "batch_norm", "norms", "small", "models", "eager", "compilation", "interfaces", "growth"]
+PARTS = ["lrn", "batch_norm", "norms", "small", "segments", "models", "eager", "compilation", "interfaces", "growth"]
 LEGEND = """A peer's column is its time divided by jaxnorm's, so above 1 jaxnorm is faster. An empty cell means that
 the peer has no kernel for the case. "Copies" is jaxnorm's time in copies of `x`. "Passes" is what its compiled kernels
 read and write, in arrays like `x`, and "Temporaries" its scratch memory, in float32 arrays of that shape. LRN has
@@ -68,9 +68,9 @@ def on_gpu(options):
 
 
 def other_part(name):
-    from benchmarks import models, overheads, small
+    from benchmarks import models, overheads, segments, small
 
-    modules = {"models": models, "small": small}
+    modules = {"models": models, "segments": segments, "small": small}
     return modules[name].run() if name in modules else getattr(overheads, name)()
 
 

@@ -93,23 +93,25 @@ def compilation():
     return "## The gradient of 50 layers, in seconds\n\n" + table(header, rows)
 
 
-def _through_nnx(case, x, scale, offset, *_):
+def _through_nnx(layers, case, x, scale, offset, *_):
     import flax.nnx
 
-    from jaxnorm.layers import nnx
-
-    layer = nnx.BatchNorm(len(scale), axis=case.axis, rngs=flax.nnx.Rngs(0))
+    layer = layers.BatchNorm(len(scale), axis=case.axis, rngs=flax.nnx.Rngs(0))
     layer.scale[...], layer.bias[...] = scale, offset
     return layer(x)
 
 
 def _with_affine(layer, affine):
-    return eqx.tree_at(lambda layer: (layer.weight, layer.bias), layer, affine)
+    return eqx.tree_at(lambda layer: (layer.weight, layer.bias)[: len(affine)], layer, affine)
 
 
 def _through_equinox(layers, case, x, scale, offset, *_):
     layer, state = eqx.nn.make_with_state(layers.BatchNorm)(len(scale), "batch", mode="batch")
     return jax.vmap(_with_affine(layer, (scale, offset)), (0, None), (0, None), "batch")(x, state)[0]
+
+
+def _for_each_example(layer, _, x, *affine):
+    return jax.vmap(_with_affine(layer, affine))(x)
 
 
 def _for_each_token(layer, _, x, *affine):
@@ -132,8 +134,8 @@ def interfaces():
         "Flax's own `BatchNorm`": partial(in_jax.flax_batch_norm, layer=nn.BatchNorm),
     }
     with contextlib.suppress(ImportError):  # Flax 0.12.12's NNX does not import on JAX 0.12.
-        importlib.import_module("flax.nnx")
-        batch_norms["`nnx.BatchNorm`"] = _through_nnx
+        theirs, ours = map(importlib.import_module, ("flax.nnx", "jaxnorm.layers.nnx"))
+        batch_norms |= {"`nnx.BatchNorm`": partial(_through_nnx, ours), "NNX's own": partial(_through_nnx, theirs)}
     lrns = {
         "`lrn`": in_jax.our_lrn,
         "`compat.torch.local_response_norm`": torch_lrn,
@@ -145,13 +147,24 @@ def interfaces():
         "`layer_norm`": in_jax.our_norm,
         "`compat.torch.layer_norm`": lambda _, x, scale, offset: compat.torch.layer_norm(x, len(scale), scale, offset),
         "`linen.LayerNorm`": partial(in_jax.flax_norm, layers=linen),
+        "Flax's own `LayerNorm`": in_jax.flax_norm,
         "`equinox.LayerNorm`": partial(_for_each_token, equinox.LayerNorm(768)),
         "Equinox's own `LayerNorm`": partial(_for_each_token, eqx.nn.LayerNorm(768)),
     }
     group_norms = {
         "`group_norm`": in_jax.our_norm,
         "`compat.torch.group_norm`": lambda _, x, scale, offset: compat.torch.group_norm(x, 32, scale, offset),
-        "`equinox.GroupNorm`": lambda _, x, *affine: jax.vmap(_with_affine(equinox.GroupNorm(32, 320), affine))(x),
+        "`linen.GroupNorm`": partial(in_jax.flax_norm, layers=linen),
+        "Flax's own `GroupNorm`": in_jax.flax_norm,
+        "`equinox.GroupNorm`": partial(_for_each_example, equinox.GroupNorm(32, 320)),
+        "Equinox's own `GroupNorm`": partial(_for_each_example, eqx.nn.GroupNorm(32, 320)),
+    }
+    rms_norms = {
+        "`rms_norm`": in_jax.our_norm,
+        "`linen.RMSNorm`": partial(in_jax.flax_norm, layers=linen),
+        "Flax's own `RMSNorm`": in_jax.flax_norm,
+        "`equinox.RMSNorm`": partial(_for_each_token, equinox.RMSNorm(4096, use_bias=False)),
+        "Equinox's own `RMSNorm`": partial(_for_each_token, eqx.nn.RMSNorm(4096, use_bias=False)),
     }
     rows = []
     for case, functions in [
@@ -160,6 +173,7 @@ def interfaces():
         (BatchNorm(RESNET50[2], True, kind="masked"), masked),
         (Lrn((16, *ALEXNET[1]), False), lrns),
         (Norm((4, 768, 1024), True), layer_norms),
+        (Norm((2, 4096, 512), True, kind="RMS"), rms_norms),
         (Norm((2, 320, 64, 64), False, kind="group"), group_norms),
     ]:
         contestants = {name: in_jax.contestant(case, function, True) for name, function in functions.items()}

@@ -1,10 +1,12 @@
-"""Layer norm and RMS norm: statistics over the channels."""
+"""Layer norm, RMS norm and L2 normalization: statistics over the channels."""
 
 from __future__ import annotations
 
-from jax import Array
+import jax.numpy as jnp
+from jax import Array, lax
 
-from jaxnorm._operations.standardize import with_own_statistics
+from jaxnorm._operations.mean_square import mean_square
+from jaxnorm._operations.standardize import standardize, with_own_statistics
 from jaxnorm._plumbing import checks
 from jaxnorm._plumbing.arguments import Axis, AxisName, Input, Mask, NonNegative, jitted
 from jaxnorm._plumbing.arrays import Padding
@@ -82,3 +84,31 @@ def rms_norm(
     pool = checks.row_pool(x, channels, axis_name)
     parameters = checks.parameters(scale, offset, epsilon, x, channels)
     return with_own_statistics(pool, x, parameters, Padding(checks.mask(mask, x)), centred=False)
+
+
+@jitted
+def l2_normalize(
+    x: Input, *, epsilon: NonNegative = 1e-12, axis: Axis = -1, mask: Mask | None = None, axis_name: AxisName = None
+) -> Array:
+    """Scale each vector to a length of 1, as for cosine similarity.
+
+        y = x / sqrt(sum(x**2) + epsilon)
+
+    No finite value overflows, and a vector of zeros has a finite gradient. The arguments are those of `layer_norm`.
+
+    Returns:
+        `y`, with the shape and dtype of `x`.
+
+    Examples:
+        >>> print(jaxnorm.l2_normalize([[3, 4], [3e30, -4e30], [0, 0]]))
+        [[ 0.6  0.8]
+         [ 0.6 -0.8]
+         [ 0.   0. ]]
+    """
+    x = checks.real(x, "x")
+    pool, mask = checks.row_pool(x, checks.axes(axis, x), axis_name), checks.mask(mask, x)
+    statistics = mean_square(pool, x, mask)
+    # This is RMS norm, but with a sum in place of the mean.
+    count = jnp.maximum(lax.stop_gradient(statistics.count), 1)
+    epsilon, offset = checks.scalar(epsilon, "epsilon", x), checks.scalar(0.0, "offset", x)
+    return standardize(pool, x, statistics, epsilon / count, lax.rsqrt(count), offset, Padding(mask))

@@ -68,11 +68,11 @@ def update_running(
         >>> print(*jaxnorm.update_running(jaxnorm.init_running(1), moments, decay=0.9, unbiased=True))
         [0.2] [1.1]
     """
-    return updated(running, checked_moments(moments, "moments"), decay, unbiased)
+    return updated(running, checked_moments(moments, "moments"), checks.one_number(decay, "decay"), unbiased)
 
 
 def updated(running: RunningStats, moments: Moments, decay: Fraction, unbiased: bool) -> RunningStats:
-    """`update_running` of checked moments."""
+    """`update_running` of checked moments. Here the decay may differ for each channel."""
     old = [
         checks.shaped_like(field, f"running.{name}", moments.mean, "the batch's moments")
         for name, field in running._asdict().items()
@@ -81,7 +81,7 @@ def updated(running: RunningStats, moments: Moments, decay: Fraction, unbiased: 
     old_mean, old_variance, mean, variance, count = (
         sharding.like(lax.stop_gradient(field).astype(dtype), old[0]) for field in (*old, *moments)
     )
-    weight = lax.stop_gradient(checks.scalar(decay, "decay", mean))
+    weight = lax.stop_gradient(jnp.broadcast_to(jnp.asarray(decay, dtype), mean.shape))
     if unbiased:
         variance *= count / jnp.where(count > 1, count - 1, 1)
 

@@ -161,7 +161,7 @@ def batch_norm_step(
         y = infer(x, running, channels, parameters, padding)
         return y, RunningStats(*(checks.real(value, "running") for value in running))
     y, moments = train(checks.batch_pool(x, channels, axis_name, axis_index_groups), x, parameters, padding)
-    return y, updated(running, moments, decay, unbiased)
+    return y, updated(running, moments, checks.one_number(decay, "decay"), unbiased)
 
 
 class Renorm(NamedTuple):

@@ -27,6 +27,7 @@ CALLS = {
     "update_stream": lambda x: jn.update_stream(jn.init_stream(3), (x[0], x[1], x[0])),
     "layer_norm": lambda x: jn.layer_norm(x, scale=x[0], offset=x[1]),
     "rms_norm": lambda x: jn.rms_norm(x, scale=x),
+    "l2_normalize": jn.l2_normalize,
     "group_norm": lambda x: jn.group_norm(x, np.int64(1), scale=x[0]),
     "instance_norm": lambda x: jn.instance_norm(x, batch_axis=[]),
     "fold_batch_norm": lambda x: jn.fold_batch_norm(x, x[0], x[0], x[1], out_axis=1),

@@ -71,6 +71,15 @@ def test_onnx_takes_a_vector_as_one_channel():
     assert_values(onnx.batch_normalization([1, 3], [2], [1], [1], [4], 0), [1, 3])
 
 
+def test_onnx_takes_a_stash_type():
+    row = np.ones(5)
+    calls = (onnx.layer_normalization, X, row), (onnx.rms_normalization, X, row), (onnx.group_normalization, X, C, C, 7)
+    for function, *arguments in calls:
+        np.testing.assert_array_equal(function(*arguments, stash_type=1), function(*arguments))
+        with pytest.raises(ValueError, match="stash_type must be"):
+            function(*arguments, stash_type=7)
+
+
 def test_traced_alpha_and_momentum():
     assert_close(
         jax.jit(lambda alpha: torch.local_response_norm(X, 4, alpha))(0.8), torch.local_response_norm(X, 4, 0.8)

@@ -5,16 +5,18 @@ import importlib
 import inspect
 import pkgutil
 import re
+import sys
 from pathlib import Path
 
 import equinox as eqx
-import flax
+import flax.linen
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxnorm
+from conformance import recipes
 from jaxnorm import compat
 from tests.frameworks import import_nnx
 from tests.reference import code_blocks
@@ -22,7 +24,11 @@ from tests.reference import code_blocks
 pytestmark = pytest.mark.usefixtures("lenient")
 
 ROOT = Path(__file__).parents[1]
-MODULES = [module.name for module in pkgutil.walk_packages(jaxnorm.__path__, "jaxnorm.") if "_onnx" not in module.name]
+MODULES = [
+    module.name
+    for module in pkgutil.walk_packages(jaxnorm.__path__, "jaxnorm.", onerror=lambda _: None)
+    if "_onnx" not in module.name
+]
 PUBLIC = {name: getattr(jaxnorm, name) for name in jaxnorm.__all__ if name != "__version__"} | {
     f"{framework}.{name}": function
     for framework in compat.__all__
@@ -40,7 +46,7 @@ CODE = {
 @pytest.mark.filterwarnings("ignore:batch_normalization:DeprecationWarning")
 @pytest.mark.parametrize("name", MODULES)
 def test_docstrings(name):
-    if name.endswith("nnx"):
+    if ".nnx" in name:
         import_nnx()
     module = importlib.import_module(name)
     names = {
@@ -50,7 +56,7 @@ def test_docstrings(name):
         "jaxnorm": jaxnorm,
         "flax": flax,
         "eqx": eqx,
-        name.split(".")[-1]: module,
+        **{part: sys.modules[name[: name.index(part) + len(part)]] for part in name.split(".")},
     }
     with np.printoptions(precision=4, suppress=True):
         assert doctest.testmod(module, globs=names, optionflags=doctest.NORMALIZE_WHITESPACE).failed == 0
@@ -65,6 +71,17 @@ def test_the_api_page_has_every_signature():
     for name, function in PUBLIC.items():
         bare = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
         assert f" {re.sub('[234]d$', '', name)}{inspect.Signature(bare)}" in page
+
+
+@pytest.mark.parametrize("name", recipes.CASES)
+def test_a_recipe_gives_what_the_real_layer_answered(name):
+    assert recipes.agrees(name, recipes.recorded()[name])
+
+
+def test_the_porting_page_has_just_the_recipes_that_are_run():
+    rows = [line for line in (ROOT / "docs/porting.md").read_text().splitlines() if line.startswith("|")]
+    listed = set(re.findall(r"`(jaxnorm\.\w+\(.*?)`", "\n".join(rows)))
+    assert listed == {recipe.expression for recipe, _ in recipes.CASES.values()}
 
 
 def test_help_shows_short_signatures():

@@ -28,6 +28,10 @@ FUNCTIONS = {
     "update_stream": lambda x: jn.update_stream(jn.init_stream(3), jn.batch_moments(x)),
     "layer_norm": lambda x: jn.layer_norm(x, scale=P, offset=P),
     "rms_norm": lambda x: jn.rms_norm(x, axis=(0, 1)),
+    "l2_normalize": lambda x: jn.l2_normalize(x, axis=(0, 2)),
+    "group_norm, segments": lambda x: jn.group_norm(
+        x, 1, segment_ids=np.arange(40).reshape(1, 40, 1) % 3, num_segments=2
+    ),
     "group_norm": lambda x: jn.group_norm(x, 8, axis=1, mask=x[:, :1] > -0.5),
     "instance_norm": lambda x: jn.instance_norm(x, batch_axis=1, scale=P),
     "fold_batch_norm": lambda x: jn.fold_batch_norm(x, P, P, P, out_axis=-1),

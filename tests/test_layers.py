@@ -1,6 +1,7 @@
 """What the layers do beyond their originals, and the options that `test_drop_in` does not draw."""
 
 import importlib
+import inspect
 import sys
 from functools import partial
 from pathlib import Path
@@ -335,6 +336,76 @@ def test_the_equinox_call_overrides_the_layers_mode(inference):
     trained = jaxnorm.batch_norm_train(X, axis=1, epsilon=1e-5)[0]
     assert_close(y, X / np.sqrt(1 + 1e-5) if inference else trained)
     assert state.get(layer.batch_counter) == (not inference)
+
+
+EPSILONS, MOMENTA = np.float32([1e-3, 0.1, 1, 3]), np.float32([0, 0.5, 0.9, 1])
+
+
+@both_flaxes
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("BatchNorm", {"epsilon": EPSILONS, "momentum": MOMENTA}),
+        ("BatchNorm", {"axis": {2}}),
+        ("LayerNorm", {"epsilon": EPSILONS, "reduction_axes": {2, 1}}),
+        ("RMSNorm", {"epsilon": EPSILONS, "feature_axes": {2}}),
+        ("GroupNorm", {"epsilon": EPSILONS, "num_groups": 2}),
+        ("InstanceNorm", {"epsilon": EPSILONS}),
+    ],
+    ids=lambda value: ", ".join(value) if isinstance(value, dict) else value,
+)
+def test_options_for_each_channel_and_sets_of_axes(library, name, options):
+    def original(x):
+        layer = getattr(nn, name)(*[False] * (name == "BatchNorm"), **options)
+        return layer.apply(layer.init(KEY, x), x, mutable="batch_stats")
+
+    def with_gradient(layer):
+        y, pullback, state = jax.vjp(layer, X, has_aux=True)
+        return y, pullback(DY), state
+
+    assert_close(*(jax.jit(partial(with_gradient, f))() for f in (flax_layer(library, name, 4, **options), original)))
+
+
+def test_nnx_takes_the_last_reduction_axis_of_groups_for_the_channels():
+    flax_nnx, nnx = import_nnx()
+    x, options = normal((3, 5, 2, 4)), {"num_groups": 2, "reduction_axes": (1, 2), "rngs": flax_nnx.Rngs(0)}
+    assert_close(nnx.GroupNorm(4, epsilon=0.1, **options)(x), jaxnorm.group_norm(x, 2, epsilon=0.1, batch_axis=(0, 2)))
+    layers = (module.GroupNorm(4, 1, reduction_axes=(1,), rngs=flax_nnx.Rngs(0)) for module in (nnx, flax_nnx))
+    assert_close(*(layer(X) for layer in layers))
+
+
+@pytest.mark.parametrize(("name", "arguments"), [("LayerNorm", [(5, 4)]), ("RMSNorm", [(5, 4)]), ("GroupNorm", [1, 5])])
+def test_equinox_takes_a_scalar_weight_and_its_own_default_state(name, arguments):
+    layers = (getattr(module, name)(*arguments) for module in (equinox, eqx.nn))
+    ours, theirs = (eqx.tree_at(lambda layer: layer.weight, layer, jnp.array(2.0)) for layer in layers)
+    y = ours(X[0], inspect.signature(type(theirs).__call__).parameters["state"].default)
+    assert isinstance(y, jax.Array)
+    assert_close(y, theirs(X[0]))
+
+
+@pytest.mark.filterwarnings("ignore:A JAX array is being set as static")
+@pytest.mark.parametrize("mode", ["batch", "ema"])
+def test_equinox_takes_a_momentum_for_each_channel(mode):
+    def states(module):
+        layer, state = eqx.nn.make_with_state(module.BatchNorm)(4, "batch", momentum=MOMENTA, mode=mode)
+        return batched(lambda *a: layer(*a), X[1], batched(lambda *a: layer(*a), X[0], state)[1])
+
+    assert_close(states(equinox), states(eqx.nn))
+
+
+def test_the_first_steps_variance_in_equinox_is_within_its_stated_rounding():
+    layer, state = eqx.nn.make_with_state(equinox.BatchNorm)(1, "batch")
+    for steps in range(1, 4):
+        _, state = batched(layer, np.float32([[-0.01], [0.01]]), state)
+        assert abs(layer.statistics(state).variance - 1e-4) <= 1.2e-7 / (1 - 0.99**steps)
+
+
+def test_a_momentum_of_none_is_named():
+    with pytest.raises(TypeError, match="momentum must be"):
+        linen.BatchNorm(False, momentum=None).init(KEY, X)
+    layer, state = eqx.nn.make_with_state(equinox.BatchNorm)(5, "batch", momentum=None)
+    with pytest.raises(TypeError, match="momentum must be"):
+        batched(layer, X, state)
 
 
 def test_linen_lrn():

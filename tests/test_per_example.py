@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from jax.test_util import check_grads
 
-from jaxnorm import group_norm, instance_norm, layer_norm, rms_norm
+from jaxnorm import group_norm, instance_norm, l2_normalize, layer_norm, rms_norm
 from tests.reference import assert_close, assert_values, f64, normal, own_statistics_plain, thorough, value_and_pullback
 
 NORMS = {"layer": layer_norm, "rms": rms_norm, "group": partial(group_norm, num_groups=2), "instance": instance_norm}
@@ -131,6 +131,32 @@ def test_groups_of_flat_features(mask_shape):
 
     expected = value_and_pullback(plain, dy, x, scale)
     assert_close((ours(x, scale), value_and_pullback(ours, dy, x, scale)), (expected[0], expected))
+
+
+def test_l2_normalize_and_its_gradient():
+    x, dy, mask = normal((3, 4, 5)), normal((3, 4, 5), 1), normal((3, 4, 1), 2) > -0.5
+
+    def plain(x):
+        x = jnp.where(mask, x, 0)
+        return x / jnp.sqrt((x * x).sum((1, 2), keepdims=True) + 0.1)
+
+    expected = value_and_pullback(plain, dy, x)
+    assert_close(value_and_pullback(partial(l2_normalize, epsilon=0.1, axis=(1, 2), mask=mask), dy, x), expected)
+    spread = jax.vmap(lambda x, mask: l2_normalize(x, epsilon=0.1, mask=mask, axis_name="i"), 1, 1, "i")
+    assert_close(value_and_pullback(lambda x: spread(x, mask), dy, x), expected)
+
+
+def test_l2_normalize_at_zero_and_at_both_ends_of_the_range():
+    x = np.float32([[0, 0], [3e-30, 4e-30], [2.4e38, -3.2e38]])
+    y, (dx,) = value_and_pullback(l2_normalize, np.ones_like(x), x)
+    np.testing.assert_allclose(y, [[0, 0], [3e-24, 4e-24], [0.6, -0.8]], rtol=1e-6)
+    assert_values(dx, [[1e6, 1e6], [1e6, 1e6], [0, 0]])
+
+
+def test_a_scale_for_each_head_is_offered_the_shape_that_keeps_the_statistics():
+    with pytest.raises(ValueError, match=r"such as \(1, 1, 4, 16\), which keeps") as error:
+        layer_norm(np.ones((2, 7, 4, 16)), scale=np.ones((4, 16)))
+    assert "name that axis" not in str(error.value)
 
 
 def test_rms_over_two_middle_axes():

@@ -53,8 +53,8 @@ def _of_all_devices(schedule: Schedule, pool: Pool, x: Array, mask: Array | None
 
 
 def _of_one_device(schedule: Schedule, pool: Pool, x: Array, mask: Array | None) -> Statistics:
-    count, pivot = schedule.count(pool, x, mask), lax.stop_gradient(_pivot(schedule, pool, x, mask))
-    weight = schedule.weight(pool, x)
+    count, weight = schedule.count(pool, x, mask), schedule.weight(pool, x)
+    pivot = masked(lax.stop_gradient(_pivot(schedule, pool, x, mask)), count > 0)
     d = masked(widen(x) - schedule.spread(pool, x, pivot)[0], mask) * weight
     squares, total = schedule.totals(pool, jnp.square(d), d)
     weighted_count = jnp.maximum(count, 1) * weight
@@ -72,7 +72,7 @@ def _pivot(schedule: Schedule, pool: Pool, x: Array, mask: Array | None) -> Arra
     schedule, values, mask, anchor = schedule.sample(pool, x, mask)
     count, weight = schedule.count(pool, values, mask), schedule.weight(pool, values) ** 2
     (total,) = schedule.totals(pool, masked(widen(values) - schedule.repeat(pool, x, anchor), mask) * weight)
-    return masked(anchor + total / (jnp.maximum(count, 1) * weight), count > 0)
+    return anchor + total / (jnp.maximum(count, 1) * weight)
 
 
 moments = Operation("moments", forward, backward, statistics=Statistics)

@@ -110,6 +110,13 @@ def _as_exponent(value: Any, name: str) -> Any:
     return _StaticFloat(value) if type(value) is float else value
 
 
+def _as_ids(value: Any, name: str) -> Any:
+    """Huge ids on the host stay out of range, where JAX would wrap them to 32 bits."""
+    array = as_array(value, name)
+    is_wide = isinstance(array, np.ndarray) and array.dtype.kind in "iu" and array.itemsize > 4
+    return np.where((array >= 0) & (array < 2**31), array.astype(np.int32), -1) if is_wide else array
+
+
 def _as_names(value: Any, _: str) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
@@ -121,6 +128,7 @@ STATIC = "static"
 _Real: TypeAlias = jax.Array | np.ndarray | np.number | float
 Input: TypeAlias = Annotated[_Real | Sequence[Any], as_numbers]
 Mask: TypeAlias = Annotated[jax.Array | np.ndarray | Sequence[Any], as_array]
+Ids: TypeAlias = Annotated[jax.Array | np.ndarray | Sequence[Any], _as_ids]
 Scalar: TypeAlias = Annotated[_Real, as_scalar]
 Exponent: TypeAlias = Annotated[_Real, _as_exponent]
 Fraction: TypeAlias = Annotated[_Real, as_fraction]

@@ -23,12 +23,16 @@ def real(value: Input, name: str) -> Array:
     return array if jnp.issubdtype(array.dtype, jnp.floating) else array.astype(float)
 
 
-def scalar(value: Input, name: str, x: Array) -> Array:
-    """A scalar, with the rank of `x` and in its arithmetic dtype."""
+def one_number(value: Input, name: str) -> Array:
     array = real(value, name)
     if array.ndim:
         raise ValueError(f"{name} must be a scalar, got shape {array.shape}. Use jax.vmap to try several values.")
-    return jnp.expand_dims(array.astype(wide_dtype(x)), range(x.ndim))
+    return array
+
+
+def scalar(value: Input, name: str, x: Array) -> Array:
+    """A scalar, with the rank of `x` and in its arithmetic dtype."""
+    return jnp.expand_dims(one_number(value, name).astype(wide_dtype(x)), range(x.ndim))
 
 
 def shaped_like(value: Input, name: str, other: Array, other_name: str) -> Array:
@@ -114,10 +118,15 @@ def parameter(value: Input, name: str, x: Array, channels: Axes) -> Array:
         return jnp.expand_dims(array, other_axes(x, channels))
     if broadcasts(array, x):
         return array
+    from_the_right = (1,) * (x.ndim - array.ndim) + array.shape
+    fix = f"such as {channel_shape(x, channels, keepdims=True)}. If the channels lie on another axis, name that axis."
+    # Naming more axes would fit such a parameter too, but change which values share their statistics.
+    if array.ndim > len(channels) and broadcasts(array.reshape(from_the_right), x):
+        fix = f"such as {from_the_right}, which keeps the statistics as they are."
     raise ValueError(
         f"{name} has shape {array.shape}, which does not fit an array of shape {x.shape} with channel axes "
         f"{channels}. Pass a scalar, shape {channel_shape(x, channels)}, or a shape of rank {x.ndim} that broadcasts, "
-        f"such as {channel_shape(x, channels, keepdims=True)}. If the channels lie on another axis, name that axis."
+        + fix
     )
 
 
@@ -139,7 +148,13 @@ def parameters(scale: Input | None, offset: Input | None, epsilon: Input, x: Arr
 
 def pool(reduced: Axes, axis_name: AxisName, groups: Any = None) -> Pool:
     names = () if axis_name is None else tuple(axis_name) if isinstance(axis_name, tuple | list) else (axis_name,)
-    size = lax.axis_size(names) if names else 1  # JAX has the error for a name that no map has.
+    try:
+        size = lax.axis_size(names) if names else 1
+    except NameError as error:
+        raise NameError(
+            f"axis_name={axis_name!r} is no axis of a shard_map, pmap or vmap around this call. "
+            "Leave it out under plain jit, and for export to ONNX, which has no named axes."
+        ) from error
     if groups is not None:
         if not names:
             raise ValueError("axis_index_groups splits a named axis, but axis_name is None. Pass axis_name too.")
@@ -208,6 +223,30 @@ def mask(value: Input | None, x: Array) -> Array | None:
     if array.ndim < x.ndim:
         fix = f"Add the axes that it lacks, as in mask[{_index_that_fits(array, x)}]."
     raise ValueError(f"mask must have the rank of x and broadcast to its shape {x.shape}, got {array.shape}. {fix}")
+
+
+def segment_ids(value: Input | None, count: Any, x: Array, channels: Axes, pool: Pool) -> Array:
+    """As int32, with -1 for an id that does not fit."""
+    if value is None or count is None:
+        raise ValueError("segment_ids and num_segments go together. Pass both, or neither.")
+    if not isinstance(count, int) or count < 1:
+        raise ValueError(f"num_segments must be a positive integer, got {count}.")
+    array = jnp.asarray(value)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"segment_ids must be integers, got {array.dtype}.")
+    if not pool.axes:
+        raise ValueError(
+            f"x has shape {x.shape} and only batch and channel axes, so it has no positions to split into segments. "
+            "If its first axis holds the nodes or points, pass batch_axis=()."
+        )
+    if not broadcasts(array, x) or any(array.shape[axis] != 1 for axis in channels):
+        fix = f" Add the axes that it lacks, as in segment_ids[{_index_that_fits(array, x)}]." * (array.ndim < x.ndim)
+        raise ValueError(
+            f"segment_ids must have the rank of x, broadcast to its shape {x.shape}, and have size 1 along the "
+            f"channel axes {channels}, got {array.shape}.{fix}"
+        )
+    narrow = array.astype(np.int32)
+    return jnp.where(narrow.astype(array.dtype) == array, narrow, -1)
 
 
 def _index_that_fits(array: Array, x: Array) -> str:

@@ -10,21 +10,18 @@ Flat = Callable[..., list[Array]]
 
 
 def with_backward(forward: Callable, backward: Callable, *, keeps_result: bool) -> Callable:
-    """Give `forward(schedule, over, *arguments)` the gradient `backward(schedule, over, cotangent, *arguments)`."""
+    """Give `forward(*arguments)` the gradient `backward(cotangent, *arguments)`, or with the result after the first."""
 
-    def run_and_save(schedule: Any, over: Any, *arguments: Any) -> tuple[Any, Any]:
-        result = forward(schedule, over, *arguments)
+    def run_and_save(*arguments: Any) -> tuple[Any, Any]:
+        result = forward(*arguments)
         return result, ((result,) * keeps_result, arguments)
 
-    def pull_back(schedule: Any, over: Any, saved: tuple, cotangent: Any) -> tuple[Array | None, ...]:
+    def pull_back(saved: tuple, cotangent: Any) -> tuple[Array | None, ...]:
         kept, arguments = saved
-        gradients = backward(schedule.for_backward(), over, cotangent, *kept, *arguments)
-        return tuple(
-            None if gradient is None else gradient.astype(argument.dtype)
-            for gradient, argument in zip(gradients, arguments, strict=True)
-        )
+        pairs = zip(backward(cotangent, *kept, *arguments), arguments, strict=True)
+        return tuple(None if gradient is None else gradient.astype(argument.dtype) for gradient, argument in pairs)
 
-    formula = jax.custom_vjp(forward, nondiff_argnums=(0, 1))
+    formula = jax.custom_vjp(lambda *arguments: forward(*arguments))
     formula.defvjp(run_and_save, pull_back)
     return formula
 

@@ -16,6 +16,7 @@ class Pool(NamedTuple):
     axes: Axes
     names: Names = ()  # Named axes that they also run over.
     channel_groups: tuple[int, int] | None = None  # An axis, and how many groups of adjacent positions it has.
+    segments: tuple[int, int] | None = None  # One of its axes, and how many segments the statistics have on it.
     index_groups: tuple[Axes, ...] | None = None  # Which members of the named axes share them, if not all.
     mapped_names: tuple[tuple[Hashable, int], ...] = ()  # With index groups: the axis that `vmap` made of a name.
 
@@ -23,6 +24,7 @@ class Pool(NamedTuple):
         return self._replace(
             axes=tuple(dict.fromkeys(map(new, self.axes))),
             channel_groups=self.channel_groups and (new(self.channel_groups[0]), self.channel_groups[1]),
+            segments=self.segments and (new(self.segments[0]), self.segments[1]),
             mapped_names=tuple((name, new(axis)) for name, axis in self.mapped_names),
         )
 

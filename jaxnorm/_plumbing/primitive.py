@@ -20,9 +20,10 @@ from jax.interpreters import ad, batching, mlir
 
 from jaxnorm._plumbing import sharding
 from jaxnorm._plumbing.arrays import wide_dtype
-from jaxnorm._plumbing.derivatives import Derivative, with_backward
+from jaxnorm._plumbing.derivatives import Derivative, Flat, with_backward
 from jaxnorm._schedules.choice import schedule_for
 from jaxnorm._schedules.plain import Schedule
+from jaxnorm._schedules.segments import SegmentSchedule
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,11 +39,13 @@ class Operation:
     def __repr__(self) -> str:
         return self.name
 
-    def __call__(self, over: Any, x: Array, *others: Any, dtype: np.dtype | None = None) -> Any:
+    def __call__(
+        self, over: Any, x: Array, *others: Any, dtype: np.dtype | None = None, segment_ids: Array | None = None
+    ) -> Any:
         # jax2onnx has no entry points, and looks for its plugins only after it has traced.
         if "jax2onnx.plugins.plugin_system" in sys.modules:
-            importlib.import_module("jaxnorm._onnx")
-        operands, structure = jax.tree.flatten((x, *others))
+            importlib.import_module("jaxnorm._onnx.plugin")
+        operands, structure = jax.tree.flatten((x, *others, segment_ids))
         dtype = dtype or (wide_dtype(x) if self.statistics else x.dtype)
         results = primitive.bind(*operands, call=Call(self, over, dtype, structure))
         return self.statistics(*results) if self.statistics else results[0]
@@ -60,19 +63,24 @@ class Call:
     is_differentiated: bool = False
 
     def spelled(self, schedule: Schedule, *operands: Array) -> list[Array]:
-        operation = self.operation
-        formula = with_backward(operation.forward, operation.backward, keeps_result=bool(operation.statistics))
-
         def differentiated(schedule: Schedule, over: Any, *operands: Array) -> list[Array]:
-            def function(*leaves: Array) -> list[Array]:
-                arguments = self.structure.unflatten(sharding.varying_together(leaves, _names(over)))
-                return [result.astype(self.dtype) for result in jax.tree.leaves(formula(schedule, over, *arguments))]
-
+            function: Flat = functools.partial(self._formula, schedule, over)
             for derivative in self.derivatives:
                 function = derivative.of(function)
             return function(*operands)
 
         return schedule.run(differentiated, self.over, *operands)
+
+    def _formula(self, schedule: Schedule, over: Any, *leaves: Array) -> list[Array]:
+        *arguments, segment_ids = self.structure.unflatten(sharding.varying_together(leaves, _names(over)))
+        if isinstance(schedule, SegmentSchedule):
+            schedule = dataclasses.replace(schedule, ids=segment_ids)
+        formula = with_backward(
+            functools.partial(self.operation.forward, schedule, over),
+            functools.partial(self.operation.backward, schedule.for_backward(), over),
+            keeps_result=bool(self.operation.statistics),
+        )
+        return [result.astype(self.dtype) for result in jax.tree.leaves(formula(*arguments))]
 
     def bind(self, derivatives: Sequence[Derivative], *operands: Array) -> list[Array]:
         return primitive.bind(*operands, call=dataclasses.replace(self, derivatives=tuple(derivatives)))
@@ -89,7 +97,10 @@ def _types(*types: Any, call: Call) -> list[Any]:
         result = sharding.varying_together(leaves, _names(call.over))[0].astype(call.dtype)
         if not call.operation.statistics:
             return [result]
-        for axis, size in [*((axis, 1) for axis in call.over.axes), *filter(None, [call.over.channel_groups])]:
+        for axis, size in [
+            *((axis, 1) for axis in call.over.axes),
+            *filter(None, [call.over.channel_groups, call.over.segments]),
+        ]:
             result = lax.broadcast(lax.reduce_sum(result, [axis]), [size])
             result = lax.transpose(result, [*range(1, axis + 1), 0, *range(axis + 1, result.ndim)])
         result = result if call.over.index_groups else lax.psum(result, sharding.on_mesh(call.over.names))
@@ -154,14 +165,14 @@ def _batch(axis: Any, operands: Sequence[Array], positions: Sequence[int | None]
     return results, [0] * len(results)
 
 
-def _lower(is_cpu: bool, context: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
+def _lower(platform: str, context: mlir.LoweringRuleContext, *values: Any, call: Call) -> Any:
     # A trace cannot count the devices: sharding that is declared by `in_shardings` alone does not show in a type.
     axes = context.module_context.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         devices = math.prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
     else:
         devices = axes.num_devices if isinstance(axes, mlir.ShardingContext) else 1
-    spelled = functools.partial(call.spelled, schedule_for(call, is_cpu, context.avals_in[0], devices))
+    spelled = functools.partial(call.spelled, schedule_for(call, context.avals_in[0], platform, devices))
     return mlir.lower_fun(sharding.left_to_xla(spelled, context.avals_in, context.avals_out))(context, *values)
 
 
@@ -177,5 +188,5 @@ primitive.def_abstract_eval(_types)
 ad.primitive_jvps[primitive] = _jvp
 ad.primitive_transposes[primitive] = _transpose
 batching.fancy_primitive_batchers[primitive] = _batch
-mlir.register_lowering(primitive, functools.partial(_lower, True), platform="cpu")
-mlir.register_lowering(primitive, functools.partial(_lower, False))
+mlir.register_lowering(primitive, functools.partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(primitive, functools.partial(_lower, "gpu"))

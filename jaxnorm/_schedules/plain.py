@@ -78,7 +78,7 @@ class Schedule:
         if pool.channel_groups and valid.shape[axis := pool.channel_groups[0]] == 1:
             repeats *= x.shape[axis] // pool.channel_groups[1]
         counts = in_groups(pool, jnp.sum, valid.sum(pool.axes, dtype=wide_dtype(x), keepdims=True))
-        return counts * jnp.asarray(repeats, counts.dtype)
+        return counts * jnp.full(counts.shape, jnp.asarray(repeats, counts.dtype))
 
     def weight(self, pool: Pool, x: Array) -> Array:
         """Multiplied by this before they are squared, the terms of a mean overflow only if it does."""

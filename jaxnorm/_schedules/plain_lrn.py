@@ -55,10 +55,13 @@ class LrnSchedule(Schedule):
         for axis, _, _ in whole:
             # XLA would divide by a broadcast array through its reciprocal, which underflows near the largest floats.
             values = self.stored(jnp.broadcast_to(values.sum(axis, keepdims=True), values.shape))
-        values = padded(values, sliding)
+        values = self.padded(values, sliding)
         for axis, before, after in sliding:
             values = self._sum_of_slices(values, axis, before + after + 1)
         return values
+
+    def padded(self, values: Array, spans: Iterable[tuple[int, int, int]]) -> Array:
+        return padded(values, spans)
 
     def _sum_of_slices(self, values: Array, axis: int, count: int, step: int = 1) -> Array:
         """Each position's sum of `count` values that lie `step` apart, wherever all of them exist."""

@@ -78,10 +78,13 @@ def layer_normalization(
     b: Input | None = None,
     axis: int = -1,
     epsilon: Scalar = 1e-5,
+    stash_type: int = 1,
     *,
     with_statistics: bool = False,
 ) -> Array | tuple[Array, Array, Array]:
     """`LayerNormalization` (opset 17), over the axes from `axis` to the last. `scale` and `b` broadcast to `x`.
+
+    `stash_type` may name any float type. The statistics are float32 all the same, or float64 if `x` is.
 
     Returns:
         `Y`, or `with_statistics` the operator's three outputs `(Y, Mean, InvStdDev)`.
@@ -90,6 +93,7 @@ def layer_normalization(
         >>> print(*onnx.layer_normalization([[1, 5]], [1, 10], with_statistics=True))
         [[-1. 10.]] [[3.]] [[0.5]]
     """
+    _check_stash_type(stash_type)
     x, axes = _from_axis(x, axis)
     scale, b = from_the_right(scale, "scale", x), from_the_right(b, "b", x)
     y = jaxnorm.layer_norm(x, scale=scale, offset=b, epsilon=epsilon, axis=axes)
@@ -99,20 +103,23 @@ def layer_normalization(
     return y, mean, lax.rsqrt(variance + epsilon)
 
 
-def rms_normalization(x: Input, scale: Input, axis: int = -1, epsilon: Scalar = 1e-5) -> Array:
+def rms_normalization(x: Input, scale: Input, axis: int = -1, epsilon: Scalar = 1e-5, stash_type: int = 1) -> Array:
     """`RMSNormalization` (opset 23), with the shapes of `layer_normalization`. The result has the dtype of `scale`.
 
     Examples:
         >>> print(onnx.rms_normalization([[1, 7]], [1, 10]))
         [[ 0.2 14. ]]
     """
+    _check_stash_type(stash_type)
     x, axes = _from_axis(x, axis)
     factor = checks.real(from_the_right(scale, "scale", x), "scale")
     x = x.astype(factor.dtype) if factor.dtype.itemsize > x.dtype.itemsize else x
     return jaxnorm.rms_norm(x, scale=factor, epsilon=epsilon, axis=axes).astype(factor.dtype)
 
 
-def group_normalization(x: Input, scale: Input, bias: Input, num_groups: int, epsilon: Scalar = 1e-5) -> Array:
+def group_normalization(
+    x: Input, scale: Input, bias: Input, num_groups: int, epsilon: Scalar = 1e-5, stash_type: int = 1
+) -> Array:
     """`GroupNormalization`, for `x` of shape `(N, C, ...)`.
 
     `scale` and `bias` have shape `(C,)`, as from opset 21, or `(num_groups,)`, as in opset 18.
@@ -121,6 +128,7 @@ def group_normalization(x: Input, scale: Input, bias: Input, num_groups: int, ep
         >>> print(onnx.group_normalization([[1, 3, 10, 30]], [1, 2], [0, 0], 2))
         [[-1.  1. -2.  2.]]
     """
+    _check_stash_type(stash_type)
     x = of_rank_at_least(x, "x", 2)
     scale, bias = as_numbers(scale, "scale"), as_numbers(bias, "bias")
     if np.shape(scale) == np.shape(bias) == (num_groups,) and x.shape[1] % num_groups == 0:
@@ -139,6 +147,11 @@ def instance_normalization(x: Input, scale: Input, b: Input, epsilon: Scalar = 1
     x = of_rank_at_least(x, "x", 3)
     check_per_channel(x.shape[1], scale=scale, b=b)
     return jaxnorm.instance_norm(x, scale=scale, offset=b, epsilon=epsilon, axis=1)
+
+
+def _check_stash_type(stash_type: int) -> None:
+    if stash_type not in (1, 10, 11, 16):
+        raise ValueError(f"stash_type must be one of ONNX's float types 1, 10, 11 and 16, got {stash_type!r}.")
 
 
 def _from_axis(x: Input, axis: int) -> tuple[Array, tuple[int, ...]]:

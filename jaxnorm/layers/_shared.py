@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Annotated, Any, TypeAlias
 
@@ -13,7 +14,9 @@ from jax import Array, dtypes
 from jax.sharding import NamedSharding, PartitionSpec
 
 import jaxnorm
-from jaxnorm import RunningStats, _training
+from jaxnorm import Moments, RunningStats, Stream, _training
+from jaxnorm._operations.mean_square import mean_square
+from jaxnorm._operations.moments import moments
 from jaxnorm._operations.standardize import with_own_statistics
 from jaxnorm._plumbing import checks
 from jaxnorm._plumbing.arguments import (
@@ -31,10 +34,18 @@ from jaxnorm._plumbing.arguments import (
     as_integers,
     jitted,
 )
-from jaxnorm._plumbing.arrays import Padding
-from jaxnorm._plumbing.descriptions import Axes, Shape
+from jaxnorm._plumbing.arrays import Padding, wide_dtype
+from jaxnorm._plumbing.descriptions import Axes, Pool, Shape
 
 Dtype: TypeAlias = Annotated[Any, lambda value, _: dtypes.canonicalize_dtype(value), STATIC]
+
+
+def _as_axes(value: Any, name: str) -> Any:
+    """Flax reads its axes in the order of `x`, so it takes a set of them too."""
+    return as_integers(sorted(value) if isinstance(value, set | frozenset) else value, name)
+
+
+AxisSet: TypeAlias = Annotated[Any, _as_axes, STATIC]
 
 
 def is_complex(*arrays_or_dtypes: Any) -> bool:
@@ -55,7 +66,7 @@ def flax_options(layer: Any) -> dict[str, Any]:
 
 def distinct_axes(axis: Axis, x: Array) -> Axes:
     """Axes as Flax reads them: in the order of `x`, and each once."""
-    given = as_integers(axis, "axis")
+    given = _as_axes(axis, "axis")
     return tuple(sorted({checks.axes(a, x)[0] for a in (given if isinstance(given, tuple) else (given,))}))
 
 
@@ -70,12 +81,12 @@ def instance_axes(feature_axes: Axis, x: Array) -> Axes:
     return tuple(axis for axis in range(1, x.ndim) if axis not in features)
 
 
-def group_axes(reduction_axes: Axis | None, x: Array) -> Axes:
+def group_axes(reduction_axes: Axis | None, x: Array, *, is_checked: bool = True) -> Axes:
     """The axes, besides the channels, that Flax's group norm takes statistics over."""
     if reduction_axes is None:
         return tuple(range(1, x.ndim - 1))
     *others, last = distinct_axes(reduction_axes, x)
-    if last != x.ndim - 1:
+    if is_checked and last != x.ndim - 1:  # NNX takes the last one given for the channels, whichever it is.
         raise ValueError(f"reduction_axes must include the last axis, which holds the channels, got {reduction_axes}.")
     return tuple(others)
 
@@ -88,8 +99,8 @@ def own_statistics(
     mask: Mask | None = None,
     *,
     dtype: Dtype,
-    reduced: Axis,
-    features: Axis,
+    reduced: AxisSet,
+    features: AxisSet,
     epsilon: NonNegative,
     centred: Flag = True,
     num_groups: Count | None = None,
@@ -100,6 +111,8 @@ def own_statistics(
     x, channels, parameters = _prepared(x, scale, offset, epsilon, features, dtype)
     pool = checks.pool(distinct_axes(reduced, x), axis_name, None if axis_name is None else index_groups)
     pool = pool._replace(channel_groups=None if num_groups is None else checks.channel_groups(num_groups, x, channels))
+    if any(parameters.epsilon.shape[axis] != 1 for axis in (*pool.axes, *(pool.channel_groups or ())[:1])):
+        parameters = _with_one_epsilon(pool, x, parameters, _padding(_from_the_right(mask, x), x).mask, centred)
     return with_own_statistics(pool, x, parameters, _padding(_from_the_right(mask, x), x), centred=centred, dtype=dtype)
 
 
@@ -114,14 +127,14 @@ def batch_statistics(
     dtype: Dtype,
     statistics_dtype: Dtype,
     training: Flag,
-    features: Axis,
+    features: AxisSet,
     epsilon: NonNegative,
-    decay: Fraction,
+    momentum: Fraction,
     axis_name: AxisName,
     index_groups: IndexGroups | None,
     rmax: AtLeastOne | None = None,
     dmax: NonNegative | None = None,
-) -> tuple[Array, RunningStats]:
+) -> tuple[Array, RunningStats, Moments | None]:
     """Flax's batch norm, or with limits batch renorm. The running statistics are widened to `statistics_dtype`."""
     x, channels, parameters = _prepared(x, scale, offset, epsilon, features, dtype)
     shape, mask = checks.channel_shape(x, channels), _from_the_right(mask, x)
@@ -129,14 +142,42 @@ def batch_statistics(
     if not training:
         # Flax ignores the mask here. One that fits still keeps NaN in the padding out of the gradients.
         padding = _padding(mask if mask is not None and checks.broadcasts(mask, x) else None, x)
-        return _training.infer(x, by_channel, channels, parameters, padding, dtype), running
+        return _training.infer(x, by_channel, channels, parameters, padding, dtype), running, None
 
     pool = checks.batch_pool(x, channels, axis_name, None if axis_name is None else index_groups)
     renorm = None if rmax is None or dmax is None else _training.Renorm.of(by_channel, rmax, dmax, x, channels)
-    y, moments = _training.train(pool, x, parameters, _padding(mask, x), renorm, dtype)
-    new = _training.updated(by_channel, moments, decay, unbiased=False)
+    y, batch = _training.train(pool, x, parameters, _padding(mask, x), renorm, dtype)
+    new = _training.updated(by_channel, batch, momentum, unbiased=False)
     width = max(4, running.mean.dtype.itemsize, statistics_dtype.itemsize if statistics_dtype.kind == "f" else 0)
-    return y, RunningStats(*(field.astype(f"f{width}").reshape(running.mean.shape) for field in new))
+    stored = running.mean.shape
+    running = RunningStats(*(field.astype(f"f{width}").reshape(stored) for field in new))
+    return y, running, Moments(*(field.reshape(stored) for field in batch))
+
+
+def flax_batch_norm(
+    layer: Any, x: Array, running: RunningStats, stream: Stream | None, *arrays: Any, **options: Any
+) -> tuple:
+    """`y`, and the new running statistics. With a stream, as `recompute_statistics` gives, the new stream instead."""
+    options |= {"features": layer.axis, "epsilon": layer.epsilon, "index_groups": layer.axis_index_groups}
+    options |= {"statistics_dtype": layer.dtype or x.dtype, "momentum": layer.momentum}
+    if stream is not None:
+        options |= {"training": True, "rmax": None, "dmax": None}
+    y, running, batch = batch_statistics(x, running, *arrays, **options)
+    return y, running if stream is None or batch is None else jaxnorm.update_stream(stream, batch)
+
+
+def _with_one_epsilon(
+    pool: Pool, x: Array, given: checks.Parameters, mask: Array | None, centred: bool
+) -> checks.Parameters:
+    """Values that share statistics must share their epsilon too, so its differences go into the scale."""
+    statistics = (moments if centred else mean_square)(pool, x, mask)
+    variance, unit = statistics.variance, 1 if centred else statistics.factor**2
+    if pool.channel_groups:
+        axis, groups = pool.channel_groups
+        variance = variance.repeat(x.shape[axis] // groups, axis)
+    largest = given.epsilon.max(keepdims=True)
+    ratio = (variance + largest * unit) / (variance + given.epsilon * unit)
+    return given._replace(epsilon=largest, scale=given.scale * jnp.sqrt(ratio))
 
 
 def limits(layer: Any, steps: Array) -> dict[str, Any]:
@@ -151,9 +192,19 @@ def _prepared(
     x = checks.real(x, "x")
     x = x.astype(dtype) if dtype == np.float64 else x
     channels = distinct_axes(features, x)
-    # NNX keeps its parameters flat.
-    scale, offset = (None if p is None else p.reshape(checks.channel_shape(x, channels)) for p in (scale, offset))
-    parameters = checks.parameters(scale, offset, epsilon, x, channels)
+    shape = checks.channel_shape(x, channels)
+
+    def shaped(parameter: Any) -> Any:
+        """NNX keeps its parameters flat, and Equinox lets them broadcast."""
+        if parameter.ndim == 0:
+            return parameter
+        return parameter.reshape(shape) if parameter.size == math.prod(shape) else jnp.broadcast_to(parameter, shape)
+
+    parameters = checks.Parameters(
+        checks.parameter(_to_rank_of(checks.real(epsilon, "epsilon").astype(wide_dtype(x)), x), "epsilon", x, ()),
+        checks.parameter(1.0 if scale is None else shaped(scale), "scale", x, channels),
+        checks.parameter(0.0 if offset is None else shaped(offset), "offset", x, channels),
+    )
     return _sharded_also_like(x, parameters.scale, parameters.offset), channels, parameters
 
 
@@ -174,7 +225,11 @@ def _padding(mask: Array | None, x: Array) -> Padding:
 
 def _from_the_right(mask: Any, x: Array) -> Array | None:
     """Flax's masks hold any numbers, and broadcast as in NumPy."""
-    return None if mask is None else jnp.expand_dims(mask.astype(bool), range(x.ndim - mask.ndim))
+    return None if mask is None else _to_rank_of(mask.astype(bool), x)
+
+
+def _to_rank_of(array: Array, x: Array) -> Array:
+    return jnp.expand_dims(array, range(x.ndim - array.ndim))
 
 
 _LRN_DEFAULTS = {name: p.default for name, p in inspect.signature(jaxnorm.lrn).parameters.items() if name != "x"}

@@ -1,9 +1,6 @@
-"""Layers for Equinox. Each norm is a subclass of Equinox's, and takes one example, with its channels first."""
+"""The layers."""
 
-from jaxnorm.layers._extras import require
-
-require("equinox")
-
+import inspect
 from typing import Any, Literal
 
 import equinox as eqx
@@ -12,21 +9,22 @@ import jax.numpy as jnp
 from jax import Array
 
 import jaxnorm
-from jaxnorm import RunningStats, _averaging
+from jaxnorm import RunningStats, Stream, _averaging
 from jaxnorm._plumbing.arguments import AxisName
 from jaxnorm._plumbing.arrays import widen
 from jaxnorm.layers import _shared
 
 State = eqx.nn.State
-_NO_STATE: Any = object()
+_NO_STATE: Any = inspect.signature(eqx.nn.LayerNorm.__call__).parameters["state"].default
 
 
 class BatchNorm(eqx.nn.BatchNorm):
     """`eqx.nn.BatchNorm`, with `mode="batch"` as the default, and with a `mask`.
 
     Map it over the batch with `jax.vmap(..., axis_name=axis_name)`. In the mode `"batch"`, inference takes
-    the initial value's share out of the running statistics, so it is right from the first step. The running
-    statistics are float32 at least, whatever `dtype` is.
+    the initial value's share out of the running statistics. That leaves a rounding error in the first steps'
+    variance, of up to `1.2e-7 / (1 - momentum**steps)`. The running statistics are float32 at least,
+    whatever `dtype` is.
 
     Examples:
         >>> layer, state = eqx.nn.make_with_state(equinox.BatchNorm)(1, "batch")
@@ -36,7 +34,8 @@ class BatchNorm(eqx.nn.BatchNorm):
         [-1.  1.] [3.] [4.]
     """
 
-    dtype: Any = eqx.field(static=True)
+    dtype: Any = eqx.field(static=True)  # None after `convert`: then it is that of the state.
+    is_frozen: bool = eqx.field(static=True, default=False, kw_only=True)
 
     def __init__(
         self,
@@ -56,10 +55,14 @@ class BatchNorm(eqx.nn.BatchNorm):
 
     def statistics(self, state: State) -> RunningStats:
         """The mean and variance that inference applies."""
-        running = RunningStats(*state.get(self._running))
+        running = RunningStats(*map(widen, state.get(self.running_index)))
         if self.batch_counter is None:
             return running
         return _averaging.debiased(running, state.get(self.batch_counter), self.momentum)
+
+    def as_stored(self, running: RunningStats, state: State) -> tuple[Array, ...]:
+        """In the dtype of the state, which has 16 bits if Equinox's own layer made it so."""
+        return tuple(new.astype(old.dtype) for new, old in zip(running, state.get(self.running_index), strict=True))
 
     def __call__(
         self,
@@ -71,15 +74,19 @@ class BatchNorm(eqx.nn.BatchNorm):
         mask: Array | None = None,
     ) -> tuple[Array, State]:
         """Return `y` and the new state. `mask` is as in `jaxnorm.batch_norm_train`; `key` is ignored."""
-        x = jnp.asarray(x)
-        if _shared.is_complex(x, self.dtype) and mask is None:
+        x, stored = jnp.asarray(x), state.get(self.running_index)
+        own_dtype = stored[0].dtype if self.dtype is None else self.dtype
+        inference = self.is_frozen or (self.inference if inference is None else inference)
+        if _shared.is_complex(x, own_dtype) and mask is None:
             return super().__call__(x, state, inference=inference)
-        inference = self.inference if inference is None else inference
         with jax.numpy_dtype_promotion("standard"):
             is_untouched = self.weight is None and self.mode == "batch" and not inference
-            dtype = jnp.result_type(x, 1.0 if is_untouched else self.dtype if self.weight is None else self.weight)
+            dtype = jnp.result_type(x, 1.0 if is_untouched else own_dtype if self.weight is None else self.weight)
         options: Any = {"scale": self.weight, "offset": self.bias, "epsilon": self.eps, "axis": 0, "mask": mask}
-        if inference:
+        if isinstance(stored, Stream):  # See `recompute_statistics`.
+            y, moments = jaxnorm.batch_norm_train(x.astype(dtype), axis_name=self.axis_name, **options)
+            state = state.set(self.running_index, jaxnorm.update_stream(stored, moments))
+        elif inference:
             y = jaxnorm.batch_norm(x.astype(dtype), *self.statistics(state), **options)
         elif self.mode == "batch":
             y, state = self._train_on_batch(x.astype(dtype), state, options)
@@ -88,7 +95,7 @@ class BatchNorm(eqx.nn.BatchNorm):
         return y.astype(dtype), state
 
     @property
-    def _running(self) -> Any:
+    def running_index(self) -> Any:
         return self.batch_state_index if self.mode == "batch" else self.ema_state_index
 
     def _normalize(self, x: Array, state: State, options: dict[str, Any]) -> tuple[Array, jaxnorm.Moments]:
@@ -98,16 +105,20 @@ class BatchNorm(eqx.nn.BatchNorm):
         counter: Any = self.batch_counter
         y, moments = self._normalize(x, state, options)
         steps = state.get(counter)
-        running, counts = _averaging.update_counted(state.get(self._running), steps, moments, self.momentum)
-        return y, state.set(self._running, tuple(running)).set(counter, jnp.where(counts, steps + 1, steps))
+        running, counts = _averaging.update_counted(state.get(self.running_index), steps, moments, self.momentum)
+        return y, state.set(self.running_index, self.as_stored(running, state)).set(
+            counter, jnp.where(counts, steps + 1, steps)
+        )
 
     def _train_on_average(self, x: Array, state: State, options: dict[str, Any]) -> tuple[Array, State]:
         flag: Any = self.ema_first_time_index
         x, is_first = widen(x), state.get(flag)  # Widened once, so that the two parts of dx are rounded together.
         moments = jaxnorm.batch_moments(x, axis=0, mask=options["mask"], axis_name=self.axis_name)
-        blend, running, counts = _averaging.update_seeded(state.get(self._running), is_first, moments, self.momentum)
+        blend, running, counts = _averaging.update_seeded(
+            state.get(self.running_index), is_first, moments, self.momentum
+        )
         y = jaxnorm.batch_norm(x, *blend, **options)
-        return y, state.set(self._running, tuple(running)).set(flag, is_first & ~counts)
+        return y, state.set(self.running_index, self.as_stored(running, state)).set(flag, is_first & ~counts)
 
 
 class BatchRenorm(BatchNorm):
@@ -187,48 +198,6 @@ class LocalResponseNorm(_shared.with_lrn_options(eqx.Module, _static, axis=0)): 
 
     def __call__(self, x: Array, *, key: Array | None = None) -> Array:
         return _shared.lrn(self, x)
-
-
-def deserialise_0_1(path_or_file: Any, like: Any, *, model: Any = None) -> Any:
-    """`eqx.tree_deserialise_leaves` for a file that was saved with jaxnorm 0.1, whose `BatchNorm` had no counter.
-
-    Each counter is set so high that inference applies the stored statistics unchanged.
-
-    Args:
-        path_or_file: What `eqx.tree_serialise_leaves` wrote.
-        like: A tree like the one that was saved, such as `(model, state)`.
-        model: The model, if `like` holds only its state.
-    """
-
-    def nodes(tree: Any, kind: type) -> list[Any]:
-        return [node for node in jax.tree.leaves(tree, lambda node: isinstance(node, kind)) if isinstance(node, kind)]
-
-    layers = nodes((like, model), BatchNorm)
-    if not layers:
-        raise ValueError("like holds no BatchNorm of jaxnorm's. If it is a state alone, pass its model as model=.")
-
-    def identities(indices: list[Any]) -> set[int]:
-        held = [state.get(index) for state in nodes(like, State) for index in indices]
-        return {id(leaf) for leaf in jax.tree.leaves((held, indices)) if hasattr(leaf, "dtype")}
-
-    counters = identities([layer.batch_counter for layer in layers])
-    statistics = identities([layer.batch_state_index for layer in layers])
-
-    def read(file: Any, leaf: Any) -> Any:
-        if id(leaf) in counters:
-            return jnp.full(leaf.shape, 2**30, leaf.dtype)
-        value = eqx.default_deserialise_filter_spec(file, leaf)
-        return value.astype(leaf.dtype) if id(leaf) in statistics else value
-
-    def readers(node: Any) -> Any:
-        if not isinstance(node, BatchNorm):
-            return read
-        specs = jax.tree.map(lambda _: read, node)
-        # The name of the axis was no leaf then.
-        return eqx.tree_at(lambda layer: layer.axis_name, specs, lambda _, name: name, is_leaf=lambda n: n is None)
-
-    filter_spec = jax.tree.map(readers, like, is_leaf=lambda node: isinstance(node, BatchNorm))
-    return eqx.tree_deserialise_leaves(path_or_file, like, filter_spec)
 
 
 def _normalize(layer: Any, x: Array, reduced: Any, features: Any, **options: Any) -> Array:

@@ -1,11 +1,4 @@
-"""Layers for `flax.nnx`. Each norm is a subclass of Flax's, with its arguments, variables and output dtype.
-
-`use_fast_variance` changes nothing, since the variance is both fast and accurate.
-"""
-
-from jaxnorm.layers._extras import require
-
-require("flax")
+"""The layers."""
 
 import dataclasses
 from typing import Any
@@ -15,7 +8,7 @@ from flax import nnx
 from flax.nnx.nn import dtypes
 from jax import Array
 
-from jaxnorm import RunningStats
+from jaxnorm import RunningStats, Stream
 from jaxnorm._plumbing.arguments import Axis
 from jaxnorm.layers import _shared
 
@@ -93,7 +86,8 @@ class GroupNorm(nnx.GroupNorm):
     def __call__(self, x: Array, *, mask: Array | None = None) -> Array:
         if _shared.is_complex_in_flax(self, x):
             return super().__call__(x, mask=mask)
-        return _normalize(self, x, mask, _shared.group_axes(self.reduction_axes, x), -1, num_groups=self.num_groups)
+        reduced = _shared.group_axes(self.reduction_axes, x, is_checked=False)
+        return _normalize(self, x, mask, reduced, -1, num_groups=self.num_groups)
 
 
 class InstanceNorm(nnx.InstanceNorm):
@@ -120,7 +114,12 @@ class LocalResponseNorm(dataclasses.dataclass(_shared.with_lrn_options(nnx.Modul
         return _shared.lrn(self, x)
 
 
+BATCH_NORMS = BatchNorm, BatchRenorm
+
+
 def _is_training(layer: Any, use_running_average: bool | None) -> bool:
+    if getattr(layer, "is_frozen", False):
+        return False
     frozen = layer.use_running_average if use_running_average is None else use_running_average
     if frozen is None:
         raise ValueError(
@@ -150,30 +149,21 @@ def _batch_norm(layer: Any, x: Array, training: bool, mask: Array | None, **limi
     x, mean, var, scale, bias, dtype = _promoted(layer, x, *running)
     if not training and getattr(layer, "promote_dtype", None) is not dtypes.promote_dtype:
         running = RunningStats(mean, var)
-    y, running = _shared.batch_statistics(
-        x,
-        running,
-        scale,
-        bias,
-        mask,
-        dtype=dtype,
-        statistics_dtype=layer.dtype or x.dtype,
-        training=training,
-        features=layer.axis,
-        epsilon=layer.epsilon,
-        decay=layer.momentum,
-        axis_name=layer.axis_name,
-        index_groups=layer.axis_index_groups,
-        **limits,
-    )
-    if training:
-        _assign(layer.mean, running.mean)
-        _assign(layer.var, running.variance)
+    is_recomputed = hasattr(layer, "stream") and not getattr(layer, "is_frozen", False)  # See `recompute_statistics`.
+    stream = Stream(*(field[...] for field in layer.stream)) if is_recomputed else None
+    options = {"dtype": dtype, "training": training, "axis_name": layer.axis_name, **limits}
+    y, state = _shared.flax_batch_norm(layer, x, running, stream, scale, bias, mask, **options)
+    if is_recomputed:
+        for variable, value in zip(layer.stream, state, strict=True):
+            variable[...] = value
+    elif training:
+        store(layer, state)
     return y
 
 
-def _assign(variable: Any, value: Array) -> None:
-    if hasattr(variable, "set_value"):  # Where this exists, assigning to [...] keeps the old dtype.
-        variable.set_value(value)
-    else:
-        variable[...] = value
+def store(layer: Any, running: RunningStats) -> None:
+    for variable, value in zip((layer.mean, layer.var), running, strict=True):
+        if hasattr(variable, "set_value"):  # Where this exists, assigning to [...] keeps the old dtype.
+            variable.set_value(value)
+        else:
+            variable[...] = value

@@ -1,12 +1,4 @@
-"""Layers for `flax.linen`. Each norm is a subclass of Flax's, with its arguments, variables and output dtype.
-
-`use_fast_variance` changes nothing, since the variance is both fast and accurate. Reductions are always in float32
-or wider; `force_float32_reductions` sets only the dtype that the running statistics start in.
-"""
-
-from jaxnorm.layers._extras import require
-
-require("flax")
+"""The layers."""
 
 from typing import Any
 
@@ -18,6 +10,8 @@ from jax import Array
 from jaxnorm import RunningStats
 from jaxnorm._plumbing.arguments import Axis
 from jaxnorm.layers import _shared
+
+STREAM = "jaxnorm_stream"  # See `recompute_statistics`.
 
 
 class BatchNorm(nn.BatchNorm):
@@ -126,6 +120,9 @@ class LocalResponseNorm(_shared.with_lrn_options(nn.Module)):  # type: ignore[mi
         return _shared.lrn(self, x)
 
 
+BATCH_NORMS = BatchNorm, BatchRenorm
+
+
 def _is_training(layer: Any, use_running_average: bool | None) -> bool:
     return not nn.merge_param("use_running_average", layer.use_running_average, use_running_average)
 
@@ -157,22 +154,14 @@ def _batch_norm(layer: Any, x: Array, training: bool, mask: Array | None, **limi
 
     # `init` runs outside the named axis, and may be given a single example.
     initializing = layer.is_initializing()
-    y, running = _shared.batch_statistics(
-        x,
-        RunningStats(mean.value, var.value),
-        scale,
-        bias,
-        mask,
-        dtype=dtype,
-        statistics_dtype=layer.dtype or x.dtype,
-        training=training and not (initializing and len(shape) == x.ndim),
-        features=layer.axis,
-        epsilon=layer.epsilon,
-        decay=layer.momentum,
-        axis_name=None if initializing else layer.axis_name,
-        index_groups=layer.axis_index_groups,
-        **limits,
+    stream = None if getattr(layer, "is_frozen", False) else layer.get_variable("batch_stats", STREAM)
+    training &= not (initializing and len(shape) == x.ndim)
+    options = {"dtype": dtype, "training": training, "axis_name": None if initializing else layer.axis_name, **limits}
+    y, state = _shared.flax_batch_norm(
+        layer, x, RunningStats(mean.value, var.value), stream, scale, bias, mask, **options
     )
-    if training and not initializing:
-        mean.value, var.value = running
+    if stream is not None:
+        layer.put_variable("batch_stats", STREAM, state)
+    elif training and not initializing:
+        mean.value, var.value = state
     return y
