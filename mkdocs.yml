@@ -7,8 +7,10 @@ nav:
   - api.md
   - docstrings.md
   - training.md
+  - recipes.md
   - porting.md
   - deployment.md
+  - export.md
   - gradients.md
   - accuracy.md
   - performance.md
@@ -16,6 +18,7 @@ nav:
   - accelerators.md
   - h100.md
   - contributing.md
+  - compiled.md
 plugins:
   - search
   - mkdocstrings:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-from benchmarks import cases, layers, report
+from benchmarks import cases, layers, models, report
 
 FRAMEWORKS = ["torch", "torch_compile", "tensorflow", "onnxruntime"]
 PARTS = ["lrn", "batch_norm", "norms", "small", "segments", "models", "eager", "compilation", "interfaces", "growth"]
@@ -64,11 +64,12 @@ def on_gpu(options):
         return layers.measure(cases.shrunk(case) if options.tiny else case, True, options.peers, apart=True)
 
     large, small = (list(map(measure, chosen(options, parts))) for parts in cases.gpu_cases())
-    return [layers.gpu_summary(large), LEGEND, *layers.case_tables(large + small)]
+    sections = [layers.gpu_summary(large), LEGEND, *layers.case_tables(large + small)] if large + small else []
+    return sections + ([models.on_gpu(options.match, options.tiny)] if "models" in options.parts else [])
 
 
 def other_part(name):
-    from benchmarks import models, overheads, segments, small
+    from benchmarks import overheads, segments, small
 
     modules = {"models": models, "segments": segments, "small": small}
     return modules[name].run() if name in modules else getattr(overheads, name)()

@@ -130,6 +130,17 @@ class ResNet(Model):
         return nn.Dense(1000, dtype=self.dtype)(x.mean((1, 2)))
 
 
+# The model, and each device's input.
+MODELS = {
+    "Decoder": (Decoder, (8, 512, 2048)),
+    "ViT": (ViT, (64, 224, 224, 3)),
+    "DiT": (DiT, (32, 256, 16)),
+    "U-Net": (UNet, (32, 64, 64, 4)),
+    "ResNet-50": (partial(ResNet, depth=50), (128, 224, 224, 3)),
+    "AlexNet": (AlexNet, (128, 227, 227, 3)),
+}
+
+
 def step(model, variables, images):
     """The loss, and the variables after one step of training."""
 

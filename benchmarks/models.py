@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.architectures import AlexNet, ResNet, step
+from benchmarks.architectures import MODELS, AlexNet, ResNet, step
 from benchmarks.in_jax import compiled, our_lrn, plain_lrn
 from benchmarks.report import table
-from benchmarks.timing import check_agreement, race
+from benchmarks.timing import ROUNDS, check_agreement, race
 from jaxnorm.layers import linen
 
 
@@ -32,3 +32,25 @@ def run():
         rows.append([name, round(seconds["jaxnorm"] * 1e3), peer, seconds[peer] / seconds["jaxnorm"], memory])
     header = ["Batch of 16", "ms", "Peer", "Times as fast", "Temporaries, against the peer's"]
     return "## A whole training step\n\n" + table(header, rows)
+
+
+def on_gpu(match, is_tiny):
+    """The models of `make h100`, on one device."""
+    rows = []
+    for name, (model, shape) in MODELS.items():
+        if match not in name:
+            continue
+        shape = (
+            (2, *(min(size, 67 if name == "AlexNet" else 32) for size in shape[1:-1]), min(shape[-1], 128))
+            if is_tiny
+            else shape
+        )
+        x = jnp.asarray(np.random.default_rng(0).standard_normal(shape, np.float32), "bfloat16")
+        norms = (our_lrn, plain_lrn) if name == "AlexNet" else (linen, nn)
+        ours, peer = (training_step(model(norm, "bfloat16"), x) for norm in norms)
+        # In 16 bits the gradients of a deep model differ by their rounding, so compare the losses.
+        np.testing.assert_allclose(ours.run()[0], peer.run()[0], rtol=0.1)
+        seconds, peer_seconds = race({"jaxnorm": ours.run, "peer": peer.run}, 1 if is_tiny else ROUNDS).values()
+        rows.append([name, seconds * 1e3, peer_seconds / seconds, ours.temporary_bytes / peer.temporary_bytes])
+    header = ["Model", "ms", "Times as fast as with Flax, or plain JAX", "Temporaries, against the peer's"]
+    return "## Whole training steps, in bfloat16\n\n" + table(header, rows)

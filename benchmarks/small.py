@@ -51,5 +51,12 @@ def run():
             check_agreement(contestants, 5e-3)
             ours, theirs = race({peer: contestant.run for peer, contestant in contestants.items()}).values()
             rows[-1] += [round(ours / STEPS * 1e6), theirs / ours]
-    header = ["Layer", "Models under `vmap`", "Both ways, µs a step", "Flax, or plain JAX", "Forward, µs", "The same"]
+    header = [
+        "Layer",
+        "Models under `vmap`",
+        "Forward and backward, µs a step",
+        "Flax, or plain JAX",
+        "Forward, µs",
+        "The same",
+    ]
     return "## A 256x512 batch inside a scan\n\n" + table(header, rows)

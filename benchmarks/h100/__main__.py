@@ -14,7 +14,7 @@ from benchmarks.report import table
 INTRODUCTION = """# Counts for an H100
 
 `make h100` wrote this page, with the GPU compiler of JAX {version}. **These are counts from the compiled programs, not
-times.** [GPUs and TPUs](accelerators.md#counting-without-a-gpu) has the method, and what they show.
+times.** [Compiled programs](compiled.md#gpu) has the method, and what they show.
 
 The counts are of forward plus backward, but for "Forward alone", which is the passes with no gradient. The peer is
 plain JAX for LRN, and Flax for the rest.

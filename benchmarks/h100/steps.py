@@ -8,21 +8,13 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from benchmarks import architectures
+from benchmarks.architectures import MODELS
 from benchmarks.h100.compiler import WAYS, compile_for_h100, compile_on_mesh, on_one_device
 from benchmarks.in_jax import our_lrn, plain_lrn
 from jaxnorm.layers import linen
 
 HEADER = ["Model", "Devices", "GB moved", "Share of the peer's", "Temporaries, GB", "Share of the peer's"]
 HEADER += ["Kernels", "Peer's", "Collectives", "Peer's"]
-# The model, and each device's input.
-MODELS = {
-    "Decoder": (architectures.Decoder, (8, 512, 2048)),
-    "ViT": (architectures.ViT, (64, 224, 224, 3)),
-    "DiT": (architectures.DiT, (32, 256, 16)),
-    "U-Net": (architectures.UNet, (32, 64, 64, 4)),
-    "ResNet-50": (partial(architectures.ResNet, depth=50), (128, 224, 224, 3)),
-    "AlexNet": (architectures.AlexNet, (128, 227, 227, 3)),
-}
 ONE, FEATURES = "one", "eight, features sharded"
 # The most bytes and memory, as shares of the peer's, where that is not 1. docs/compiled.md explains those above 1.
 BOUNDS = {"Decoder": (0.98, 1), "U-Net": (0.87, 1), "ViT": (1, 1.01), "DiT": (1.04, 1.02), FEATURES: (1.02, 1)}
