@@ -78,7 +78,7 @@ def test_a_sampled_pivot_and_block_sums_leave_four_loops(shape):
     assert len(program.loops) == 4
     assert program.passes < 8 + OVERHEAD
     assert program.temporaries < PARTIAL_SUMS
-    assert program.kernels <= compiled(in_flax, shape).kernels + 3  # Those of the sample.
+    assert program.kernels <= compiled(in_flax, shape).kernels + 2 + 2  # The sample, and block sums each way.
     # Arithmetic on per-channel values is done once, outside these loops.
     assert not {"rsqrt", "select", "divide"} & set(program.operations)
 
