@@ -89,7 +89,7 @@ def _bytes_used(array, body, computations):
         if user.operation in ("slice", "dynamic-slice", "gather") and user.operands[0] == array.name:
             share = _bytes_used(user, body, computations) / _bytes(user.type)  # A slice may be sliced again.
             return share * _values(user.type) / _values(array.type) * _bytes(array.type)
-        if user.operation in ("bitcast", "convert", "transpose"):
+        if user.operation in ("bitcast", "convert", "copy", "transpose"):
             return _bytes_used(user, body, computations) / _bytes(user.type) * _bytes(array.type)
         return _bytes_read(user, array.name, computations) if user.operation == "fusion" else _bytes(array.type)
 

@@ -272,8 +272,8 @@ def test_a_synchronised_layer_needs_one_small_all_reduce_each_way(how, masked, d
     assert len(forward) == 1  # It carries each device's four statistics.
     assert len(both) - len(forward) <= 1
     assert all(kind == "all-reduce" for kind, _ in both)
-    # The backward has two sums. XLA may send that of dy along with the statistics.
-    assert sum(size for _, size in both) <= (4 * mesh.size + 2) * SHAPE[-1]
+    # The backward has two sums for dx and two for the parameters. XLA may send those of dy with the statistics.
+    assert sum(size for _, size in both) <= (4 * mesh.size + 4) * SHAPE[-1]
 
 
 @pytest.mark.parametrize("how", ["in_shardings", *thorough("auto", "explicit")])

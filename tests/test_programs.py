@@ -27,6 +27,7 @@ class Program:
     loops: list[hlo.Kernel]  # The kernels that read or write a large array.
     passes: float
     temporaries: float
+    reductions: int
 
     @property
     def operations(self):
@@ -50,6 +51,7 @@ def compiled(function, shape, dtype="float32", *, backward=True):
         [kernel for kernel in kernels if kernel.bytes > 0.4 * size],
         sum(kernel.bytes for kernel in kernels) / size,
         program.memory_analysis().temp_size_in_bytes / size,
+        sum(kernel.operations.count("reduce") for kernel in kernels),
     )
 
 
@@ -194,8 +196,7 @@ def test_a_row_is_summed_in_narrow_tiles():
 
 
 def test_a_short_row_is_summed_at_once():
-    short, long = (compiled(jaxnorm.layer_norm, shape).kernels for shape in [(8192, 16), (2048, 64)])
-    assert short <= long - 4  # None of the four sums needs a kernel to finish it.
+    assert compiled(jaxnorm.layer_norm, (8192, 16)).reductions == 2  # One each way, and none to finish them.
 
 
 @pytest.mark.parametrize("backward", [True, False])

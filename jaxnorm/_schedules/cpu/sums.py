@@ -25,6 +25,8 @@ _NARROW_GRADIENT_BLOCK = 8
 _SHORT_ROW = 32
 # How many blocks of a row lie side by side: a few vectors' worth.
 _LANES = (16, 24)
+# Before this version, XLA writes the squares to memory first.
+_LIBRARY_SQUARES = jax.__version_info__ >= (0, 10)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +61,7 @@ class CpuSchedule(TunedSchedule):
         return lax.cond(is_needed.any(), function, lambda: is_needed.astype(jax.eval_shape(function).dtype))
 
     def sums(self, axes: Axes, *terms: Array) -> Sequence[Array]:
-        is_one_row_sum = self.reads_x_alone and len(terms) == 1 and axes == (terms[0].ndim - 1,)
+        is_one_row_sum = _LIBRARY_SQUARES and self.reads_x_alone and len(terms) == 1 and axes == (terms[0].ndim - 1,)
         if is_one_row_sum or any(self.shards[axis] > 1 for axis in axes):  # Blocks could cut across shards.
             return [_in_steps(array, axes, self.shards) for array in terms]
         cuttable = [axis for axis in axes if not export.is_symbolic_dim(terms[0].shape[axis])]
