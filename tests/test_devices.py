@@ -426,3 +426,11 @@ def test_two_processes():
         for worker in workers:
             worker.kill()
     assert all("equal to one device" in output for output in outputs)
+
+
+@pytest.mark.parametrize("mean", [5000, -5000])
+def test_a_device_with_only_padding_costs_the_others_no_digits(mean):
+    x = np.asarray(normal(SHAPE, mean=mean))
+    y = jax.jit(lambda x, mask: layer(x, None, None, mask, epsilon=0)[0])(*place(make_mesh(), P("batch"), x, MASK))
+    valid = f64(x[VALID])
+    np.testing.assert_allclose(np.asarray(y)[VALID], (valid - valid.mean((0, 1, 2))) / valid.std((0, 1, 2)), atol=1e-5)
