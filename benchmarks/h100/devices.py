@@ -59,10 +59,8 @@ def measure(options):
     largest = max((collective.values for collective in ours.collectives), default=0) / case.shape[1]
     row = [name, count, how, "yes" * has_mask, counts.passes, counts.kernels, len(ours.collectives), round(largest)]
     row += [flax_counts.passes, flax_counts.kernels, len(flax.collectives)]
-    # Where the type does not show what is sharded, each part of the batch has a sample written out, and its mask too.
-    most = 8.4 if how in ("automatic mesh", "in_shardings") and (has_mask or name in ("height", "width")) else 8.2
     bounds = {
-        f"{most} passes": counts.passes <= most,
+        "8.2 passes": counts.passes <= 8.2,
         "only all-reduces": all(c.kind == "all-reduce" for c in ours.collectives),
         "4 values from each device, or from 64": largest <= 4 * min(count, 64),
     }

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, export, lax
 
 from jaxnorm._plumbing import collectives
-from jaxnorm._plumbing.arrays import join, split, widen
+from jaxnorm._plumbing.arrays import join, split
 from jaxnorm._plumbing.descriptions import Pool, Shape
 from jaxnorm._schedules.plain import Schedule
 
@@ -54,21 +54,24 @@ class TunedSchedule(Schedule):
         return of_parts(parts, x, mask)
 
     def sample(self, pool: Pool, x: Array, mask: Array | None) -> tuple[Self, Array, Array | None, Array]:
-        rate = float(_RATE)
+        x, mask = self._share(pool, x, mask, _RATE)
+        # Any valid value will do, so look at fewer still. With no mask and no shards that is just the first.
+        rate = math.inf if mask is None else 4 if math.prod(self.shards) > 1 else 1
+        few, valid = self._share(pool, x, mask, rate)
+        if pool.channel_groups and mask is None:
+            axis, groups = pool.channel_groups
+            few = lax.slice_in_dim(few, 0, None, x.shape[axis] // groups, axis)
+        return self, x, mask, super().sample(pool, few, valid)[-1]
+
+    def _share(self, pool: Pool, x: Array, mask: Array | None, rate: float) -> tuple[Array, Array | None]:
+        """At least 1 in `rate` of the valid values, and at least one in each shard. No data moves between devices."""
         for axis in pool.axes:
             if not export.is_symbolic_dim(length := x.shape[axis] // self.shards[axis]):
-                kept = math.ceil(length / rate)
+                kept = max(math.ceil(length / rate), 1)
                 if kept < length:
                     x, mask, thinned_by = _thinned(x, mask, axis, self.shards[axis], kept)
                     rate /= thinned_by
-        # The first value costs no kernel, but a slice of a sharded axis moves data.
-        if mask is not None or x.size == 0 or any(self.shards[axis] > 1 for axis in pool.axes):
-            return super().sample(pool, x, mask)
-        first = x[tuple(slice(1 if axis in pool.axes else None) for axis in range(x.ndim))]
-        if pool.channel_groups:
-            axis, groups = pool.channel_groups
-            first = lax.slice_in_dim(first, 0, None, x.shape[axis] // groups, axis)
-        return self, x, None, widen(first)
+        return x, mask
 
 
 def _thinned(x: Array, mask: Array | None, axis: int, parts: int, kept: int) -> tuple[Array, Array | None, float]:

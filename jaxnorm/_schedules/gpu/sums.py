@@ -32,6 +32,7 @@ class Blocks(NamedTuple):
 class GpuSchedule(TunedSchedule):
     partial_sums: int = 2**15  # About how many to make.
     least_block: int = 256
+    least_batch: int = 256  # For a block that runs along the batch alone.
 
     def run(self, spelling: Spelling, over: Any, *operands: Array) -> list[Array]:
         first, *others = super().run(spelling, over, *operands)
@@ -40,11 +41,11 @@ class GpuSchedule(TunedSchedule):
 
     def for_backward(self) -> Self:
         # With fewer partial sums XLA writes the gradient of a ReLU to memory before it adds it up.
-        return dataclasses.replace(self, partial_sums=3 * 2**15, least_block=128)
+        return dataclasses.replace(self, partial_sums=3 * 2**15, least_block=128, least_batch=64)
 
     def sample(self, pool: Pool, x: Array, mask: Array | None) -> tuple[Self, Array, Array | None, Array]:
         # In longer blocks XLA would write the sample's terms to memory first.
-        return dataclasses.replace(self, least_block=16), *super().sample(pool, x, mask)[1:]
+        return dataclasses.replace(self, least_block=16, least_batch=4), *super().sample(pool, x, mask)[1:]
 
     def sums(self, axes: Axes, *terms: Array) -> Sequence[Array]:
         """One kernel sums blocks, and another finishes all the sums. XLA would finish each in a kernel of its own."""
@@ -67,7 +68,7 @@ class GpuSchedule(TunedSchedule):
         if axes[0] == 0 and len(axes) > 2 and math.prod(self.shards) > 1:
             # Blocks of a batch of images run along the batch alone: others could cut across spatial shards.
             batch = shape[0] // self.shards[0]
-            return Blocks(0, 1, 1, batch) if 2 * _SHORTEST_BLOCK <= batch <= size // _FEWEST_THREADS else None
+            return Blocks(0, 1, 1, batch) if self.least_batch <= batch <= size // _FEWEST_THREADS else None
         ideal = min(max(size // self.partial_sums, self.least_block), LONGEST_BLOCK)
         if end == len(shape) or math.prod(shape[start:end]) <= min(2 * ideal, size // _FEWEST_THREADS):
             return Blocks(start, start + 1, end, shape[start]) if len(run) < len(axes) else None
