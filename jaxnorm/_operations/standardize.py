@@ -71,8 +71,7 @@ def _factors_of_z(
     schedule: Schedule, pool: Pool, x: Array, of_x: Any, epsilon: Array, padding: Padding, unit: float = 0
 ) -> _Factors:
     is_centred = isinstance(of_x, Statistics)
-    if schedule.finds_statistics_again:
-        of_x = (moments if is_centred else mean_square).forward(schedule, pool, x, padding.mask)
+    of_x = schedule.kept_or_found(of_x, (moments if is_centred else mean_square).forward, pool, x, padding.mask)
     variance = jnp.where(of_x.count > 0, nan_if_infinite(of_x.variance), 1)
     if is_centred:
         d, rest, r = widen(x) - schedule.spread(pool, x, of_x.pivot)[0], of_x.rest, lax.rsqrt(variance + epsilon)

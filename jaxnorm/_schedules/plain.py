@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,7 +24,6 @@ class Schedule:
     gradients: tuple[int, ...] = ()  # The operands that get one. The first is x.
     is_differentiated: bool = False  # Whether this is a gradient, or the forward of one.
     in_backward: bool = False
-    finds_statistics_again: ClassVar[bool] = False  # If that is cheaper than reading those that are given.
 
     def for_backward(self) -> Self:
         return dataclasses.replace(self, in_backward=True)
@@ -103,6 +102,10 @@ class Schedule:
     def needed_where(self, is_needed: Array, function: Callable[[], Array]) -> Array:
         """`function()`, of which the values that are not needed may come out as 0."""
         return function()
+
+    def kept_or_found(self, kept: Any, statistics_of: Callable, pool: Pool, x: Array, mask: Array | None) -> Any:
+        """The statistics that were kept, unless finding them again is cheaper than reading them."""
+        return kept
 
     def on_each_device(self, statistics_of: Callable, pool: Pool, x: Array, mask: Array | None) -> Any:
         return statistics_of(self, pool, x, mask)
