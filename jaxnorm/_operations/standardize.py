@@ -52,8 +52,8 @@ def backward(schedule: Schedule, pool: Pool, dy: Array, *arguments: Any) -> tupl
     mean_g_z = (sums[0] / z.count - z.rest * mean_g) * z.r
     # mean(g) + z * mean(g * z) is a line in d.
     slope, intercept = schedule.spread(pool, x, z.r * mean_g_z, mean_g - z.rest * z.r * mean_g_z)
-    dx = (r * unit) * (dy * scale - padding.counted(slope * d + intercept if z.is_centred else slope * d))
-    return masked(dx, z.shown), None, depsilon, dscale, doffset, None
+    projected = dy * scale - padding.counted(slope * d + intercept if z.is_centred else slope * d)
+    return masked(r * unit, z.shown) * masked(projected, z.shown), None, depsilon, dscale, doffset, None
 
 
 class _Factors(NamedTuple):
