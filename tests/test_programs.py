@@ -138,8 +138,9 @@ def test_the_gradient_of_a_mapped_gradient_still_gets_the_tuned_backward():
     assert sum(kernel.bytes for kernel in hlo.kernels(transposed.as_text())) / (4 * x.size) < 6 + OVERHEAD
 
 
-def test_a_16_bit_gradient_is_summed_in_shorter_blocks():
-    loops = compiled(train, IMAGES, "bfloat16").loops
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_gradient_is_summed_in_shorter_blocks(dtype):
+    loops = compiled(train, IMAGES, dtype).loops
     assert sorted(32 * 28 * 28 // loop.shape[0] for loop in loops if "reduce" in loop.operations) == [8, 14]
 
 

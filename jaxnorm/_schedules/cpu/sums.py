@@ -19,8 +19,8 @@ from jaxnorm._schedules.tuned import TunedSchedule, runs, together
 
 # LLVM unrolls a sum of up to this many terms, and can then vectorise the loop around it.
 _LONGEST_BLOCK = 14
-# A 16-bit gradient brings the casts of the layers after it into the loop, so fewer terms fit.
-_NARROW_GRADIENT_BLOCK = 8
+# A gradient brings the layers after it into the loop, such as a residual sum and its ReLU, so fewer terms fit.
+_GRADIENT_BLOCK = 8
 # A row up to this long is one block: the library is slow to add two or three partial sums.
 _SHORT_ROW = 32
 # How many blocks of a row lie side by side: a few vectors' worth.
@@ -66,8 +66,7 @@ class CpuSchedule(TunedSchedule):
             return [_in_steps(array, axes, self.shards) for array in terms]
         cuttable = [axis for axis in axes if not export.is_symbolic_dim(terms[0].shape[axis])]
         if math.prod(terms[0].shape[axis] for axis in cuttable) >= 4:
-            is_narrow = self.in_backward and self.dtype.itemsize == 2
-            terms = _block_sums(terms, cuttable, _NARROW_GRADIENT_BLOCK if is_narrow else _LONGEST_BLOCK)
+            terms = _block_sums(terms, cuttable, _GRADIENT_BLOCK if self.in_backward else _LONGEST_BLOCK)
         sums = [_in_steps(array, axes, self.shards) for array in terms]
         # If a parameter is frozen, XLA would drop its sum from the pair, and write the other's terms to memory.
         return _stored(sums) if self.in_backward and len(sums) > 1 else sums
