@@ -17,7 +17,7 @@ HEADER = ["Model", "Devices", "GB moved", "Share of the peer's", "Temporaries, G
 HEADER += ["Kernels", "Peer's", "Collectives", "Peer's"]
 ONE, FEATURES = "one", "eight, features sharded"
 # The most bytes and memory, as shares of the peer's, where that is not 1. docs/compiled.md explains those above 1.
-BOUNDS = {"Decoder": (0.98, 1), "U-Net": (0.87, 1), "ViT": (1, 1.01), "DiT": (1.04, 1.02), FEATURES: (1.02, 1)}
+BOUNDS = {"Decoder": (0.98, 1), "U-Net": (0.87, 1), "ViT": (1, 1.01), "DiT": (1.04, 1.02), FEATURES: (1, 1)}
 
 
 def cases():

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, export, lax
 
 from jaxnorm._plumbing import collectives
-from jaxnorm._plumbing.arrays import join, split
+from jaxnorm._plumbing.arrays import join, split, widen
 from jaxnorm._plumbing.descriptions import Pool, Shape
 from jaxnorm._schedules.plain import Schedule
 
@@ -55,19 +55,22 @@ class TunedSchedule(Schedule):
 
     def sample(self, pool: Pool, x: Array, mask: Array | None) -> tuple[Self, Array, Array | None, Array]:
         x, mask = self._share(pool, x, mask, _RATE)
-        # Any valid value will do, so look at fewer still. With no mask and no shards that is just the first.
-        rate = math.inf if mask is None else 4 if math.prod(self.shards) > 1 else 1
-        few, valid = self._share(pool, x, mask, rate)
-        if pool.channel_groups and mask is None:
+        # The first value costs no kernel, but a slice of a sharded axis moves data. Any valid one will do.
+        if any(self.shards[axis] > 1 for axis in pool.axes):
+            return self, x, mask, super().sample(pool, *self._share(pool, x, mask, 4))[-1]
+        if mask is not None or x.size == 0:
+            return super().sample(pool, x, mask)
+        first = x[tuple(slice(1 if axis in pool.axes else None) for axis in range(x.ndim))]
+        if pool.channel_groups:
             axis, groups = pool.channel_groups
-            few = lax.slice_in_dim(few, 0, None, x.shape[axis] // groups, axis)
-        return self, x, mask, super().sample(pool, few, valid)[-1]
+            first = lax.slice_in_dim(first, 0, None, x.shape[axis] // groups, axis)
+        return self, x, None, widen(first)
 
     def _share(self, pool: Pool, x: Array, mask: Array | None, rate: float) -> tuple[Array, Array | None]:
-        """At least 1 in `rate` of the valid values, and at least one in each shard. No data moves between devices."""
+        """At least 1 in `rate` of the valid values, taken without moving any between devices."""
         for axis in pool.axes:
             if not export.is_symbolic_dim(length := x.shape[axis] // self.shards[axis]):
-                kept = max(math.ceil(length / rate), 1)
+                kept = math.ceil(length / rate)
                 if kept < length:
                     x, mask, thinned_by = _thinned(x, mask, axis, self.shards[axis], kept)
                     rate /= thinned_by
