@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PEERS := .venv-peers/bin
 CORE := $(addprefix tests/test_,$(addsuffix .py,lrn batch_norm training per_example accuracy state transforms))
-PYTEST := pytest -q -n 2
+PYTEST := pytest -q -n 2 --dist worksteal
 # Behaviour that JAX has announced as its next default. jax_scan3 is left out, since with it no scan has a gradient yet.
 UPGRADES := $(addprefix JAX_,$(addsuffix =1,REMAT3 CUSTOM_VJP3 CUSTOM_JVP3 REMAT_BARRIER_NO_COTANGENTS))
 # Keep freed memory in the process, or page faults on fresh outputs take most of everyone's time.
@@ -22,10 +22,10 @@ test-accelerator: .venv/test.done
 	JAXNORM_SCHEDULE=gpu $(BIN)/$(PYTEST) $(CORE)
 
 test-oldest: .venv-oldest/done
-	.venv-oldest/bin/$(PYTEST)
+	.venv-oldest/bin/$(PYTEST) $(ARGS)
 
 test-newest: .venv-newest/done
-	.venv-newest/bin/$(PYTEST)
+	.venv-newest/bin/$(PYTEST) $(ARGS)
 
 test-upgrades: .venv-newest/done
 	$(UPGRADES) .venv-newest/bin/$(PYTEST) $(addprefix tests/test_,transforms.py training.py)

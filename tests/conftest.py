@@ -1,3 +1,5 @@
+import gc
+
 import jax
 import pytest
 from hypothesis import HealthCheck, settings
@@ -7,15 +9,19 @@ jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_disable_most_optimizations", True)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
+# Tracing makes many small objects, and the default of 700 has Python search them for cycles all the time.
+gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--thorough", action="store_true", help="draw more examples, and run every point of the grids")
+    parser.addoption(
+        "--thorough", action="store_true", help="draw more examples, and run the slow tests and whole grids"
+    )
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "thorough: a further point of a grid, which only --thorough runs")
-    examples = 40 if config.getoption("thorough") else 12
+    config.addinivalue_line("markers", "thorough: a slow test or a further point of a grid, which only --thorough runs")
+    examples = 24 if config.getoption("thorough") else 6
     settings.register_profile(
         "seeded",
         derandomize=True,

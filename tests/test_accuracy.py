@@ -29,8 +29,9 @@ pytestmark = pytest.mark.usefixtures("optimized")
 
 
 @pytest.mark.parametrize("name", HARD_INPUTS)
-@pytest.mark.parametrize(("shape", "axis"), [((-1, 2), 1), ((32, 256, -1, 2), 3), ((32, 2, 256, -1), 1)])
-def test_variance_of_millions_of_values(name, shape, axis):
+@pytest.mark.parametrize("layout", [((32, 256, -1, 2), 3), *thorough(((-1, 2), 1), ((32, 2, 256, -1), 1))])
+def test_variance_of_millions_of_values(name, layout):
+    shape, axis = layout
     values = HARD_INPUTS[name]()
     x = np.stack([values, values[::-1]], -1)
     x = x.reshape(shape) if shape[-1] == 2 else np.moveaxis(x.reshape(32, 256, -1, 2), -1, axis)
@@ -145,7 +146,7 @@ def test_constant_values_give_exactly_the_offset(function, value):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("dtype", ["bfloat16", "float32", *thorough("float16", "float64")])
+@pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16", "float16", "float64")])
 @pytest.mark.parametrize(
     ("ours", "plain"),
     [
@@ -174,7 +175,7 @@ def test_an_overflowed_variance_gives_nan(function):
 
 @pytest.mark.usefixtures("x64")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("length", [1, 5, 1024])
+@pytest.mark.parametrize("length", [1024, *thorough(1, 5)])
 def test_rms_norm_is_right_for_every_finite_row(length, dtype):
     largest = float(jnp.finfo(dtype).max)
     sizes = np.array([0, *np.logspace(-36, 38, 149), largest])[:, None]
@@ -219,6 +220,7 @@ def test_a_huge_row_spoils_no_other():
     ],
     ids=["batch", "moments", "layer", "rms", "group"],
 )
+@pytest.mark.thorough
 def test_a_small_gradient_survives_a_huge_variance(ours, plain):
     for deviation in (1e9, 1e10, 1e15, 1e18):
         x = normal((3, 20, 16), 0, "float32", deviation, deviation)
@@ -259,7 +261,7 @@ def test_an_lrn_window_that_overflows_gives_nan(beta):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("radius", [2, 5])
+@pytest.mark.parametrize("radius", [2, *thorough(5)])
 @pytest.mark.parametrize(
     ("beta", "bias", "y_range", "dx_range"),
     [

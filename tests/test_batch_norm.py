@@ -71,6 +71,7 @@ def test_matches_numpy_and_autodiff(problem, dtype):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.thorough
 def test_finite_differences_in_every_argument():
     shapes = [(5, 3, 4), (3,), (1, 3, 1), (), (5, 1, 4), ()]
     arguments = [jnp.exp(normal(shape, seed, "float64", deviation=0.3)) for seed, shape in enumerate(shapes)]

@@ -34,6 +34,7 @@ def both_ways(x, mask):
     return everything(x, mask), jax.grad(lambda x: sum(leaf.sum() for leaf in jax.tree.leaves(everything(x, mask))))(x)
 
 
+@pytest.mark.thorough
 def test_no_false_alarm_step_by_step():
     with jax.debug_nans(True), jax.debug_infs(True), jax.disable_jit():
         for mask in (SOME, NONE):

@@ -61,7 +61,7 @@ def place(mesh, spec, *arrays):
     return [jax.device_put(array, sharding(array)) for array in arrays]
 
 
-@pytest.mark.parametrize("spec", [*SPECS[2:4], *thorough(*SPECS[:2], SPECS[4])], ids=str)
+@pytest.mark.parametrize("spec", [SPECS[3], *thorough(*SPECS[:3], SPECS[4])], ids=str)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_jit(kind, spec):
     mesh = make_mesh((4, 2), ("a", "b"), kind)
@@ -96,8 +96,9 @@ def everything(x, dy, scale):
     )
 
 
-@pytest.mark.parametrize("spec", [SPECS[3], *thorough(*SPECS[:3], SPECS[4])], ids=str)
-@pytest.mark.parametrize("kind", [AxisType.Explicit, *thorough(AxisType.Auto)])
+@pytest.mark.parametrize("spec", SPECS, ids=str)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.thorough
 def test_every_other_operation_under_jit(kind, spec):
     mesh = make_mesh((4, 2), ("a", "b"), kind)
     x, dy = place(mesh, spec, X, DY)
@@ -241,7 +242,7 @@ def test_known_gradient_across_two_devices():
 
 
 @pytest.mark.parametrize("name", HARD_INPUTS)
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", [AxisType.Auto, *thorough(AxisType.Explicit)])
 def test_variance_of_millions_of_sharded_values(kind, name):
     values = HARD_INPUTS[name]()
     (x,) = place(make_mesh(kind=kind), P("batch"), values.reshape(256, 128, 128, 1))
@@ -255,7 +256,7 @@ def test_sorted_shards_with_a_large_mean():
 
 
 @pytest.mark.parametrize("dtype", ["float32", *thorough("bfloat16")])
-@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("masked", [True, *thorough(False)])
 @pytest.mark.parametrize("how", ["auto", "explicit", "in_shardings", "shard_map"])
 def test_a_synchronised_layer_needs_one_small_all_reduce_each_way(how, masked, dtype):
     mesh = make_mesh(kind=AxisType.Explicit if how == "explicit" else AxisType.Auto)
@@ -276,11 +277,12 @@ def test_a_synchronised_layer_needs_one_small_all_reduce_each_way(how, masked, d
     assert sum(size for _, size in both) <= (4 * mesh.size + 4) * SHAPE[-1]
 
 
-@pytest.mark.parametrize("how", ["in_shardings", *thorough("auto", "explicit")])
+@pytest.mark.parametrize("how", ["in_shardings", "auto", "explicit"])
 @pytest.mark.parametrize(
     ("shape", "axis", "sharded", "devices"),
     [((8, 64, 64, 4), 3, 1, 8), ((8, 64, 64, 4), 3, 2, 8), ((5, 4, 14, 14), 1, 3, 2), ((6, 4, 9, 48), 1, 3, 3)],
 )
+@pytest.mark.thorough
 def test_only_sums_move_whichever_axis_is_sharded(shape, axis, sharded, devices, how):
     mesh = make_mesh((devices,), kind=AxisType.Explicit if how == "explicit" else AxisType.Auto)
     sharding = NamedSharding(mesh, P(*[None] * sharded, "batch"))
@@ -303,6 +305,7 @@ def test_only_sums_move_whichever_axis_is_sharded(shape, axis, sharded, devices,
     assert_close(compiled(*placed), jax.jit(run)(*arrays))
 
 
+@pytest.mark.thorough
 def test_an_idle_device_does_not_change_the_program():
     program = """
 import jax, jaxnorm

@@ -19,7 +19,7 @@ import jaxnorm
 from conformance import recipes
 from jaxnorm import compat
 from tests.frameworks import import_nnx
-from tests.reference import code_blocks
+from tests.reference import code_blocks, thorough
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
@@ -45,6 +45,7 @@ CODE = {
 
 @pytest.mark.filterwarnings("ignore:batch_normalization:DeprecationWarning")
 @pytest.mark.parametrize("name", MODULES)
+@pytest.mark.thorough
 def test_docstrings(name):
     if ".nnx" in name:
         import_nnx()
@@ -90,6 +91,6 @@ def test_help_shows_short_signatures():
         assert "complex" not in str(inspect.signature(function)), name
 
 
-@pytest.mark.parametrize("page", CODE)
+@pytest.mark.parametrize("page", ["README.md", *thorough(*(page for page in CODE if page != "README.md"))])
 def test_page(page):
     exec(compile("\n".join(CODE[page]), page, "exec"), {"__name__": "__main__"})

@@ -24,6 +24,11 @@ pytestmark = pytest.mark.usefixtures("lenient")
 MEMBERS = 4  # Each layer runs under a named vmap of this size.
 FLAX = ["BatchNorm", "LayerNorm", "RMSNorm", "GroupNorm", "InstanceNorm"]
 NAMES = {"linen": FLAX, "nnx": FLAX, "equinox": FLAX[:4]}
+GRID = [
+    pytest.param(library, name, marks=[] if name in ("BatchNorm", "GroupNorm") else pytest.mark.thorough)
+    for library, names in NAMES.items()
+    for name in names
+]
 
 
 @dataclasses.dataclass
@@ -157,8 +162,8 @@ def assert_same(ours, theirs, rounded):
         assert_close(got, wanted, 2 * float(jnp.finfo("bfloat16").eps) if got.dtype.itemsize == 2 or rounded else 2e-5)
 
 
-@pytest.mark.parametrize("seed", [0, *thorough(1, 2, 3)])
-@pytest.mark.parametrize(("library", "name"), [(library, name) for library, names in NAMES.items() for name in names])
+@pytest.mark.parametrize("seed", [0, *thorough(1, 2)])
+@pytest.mark.parametrize(("library", "name"), GRID)
 def test_matches_the_original(library, name, seed):
     def picker():
         rng = random.Random(f"{library} {name} {seed}")

@@ -36,6 +36,8 @@ FUNCTIONS = {
     "instance_norm": lambda x: jn.instance_norm(x, batch_axis=1, scale=P),
     "fold_batch_norm": lambda x: jn.fold_batch_norm(x, P, P, P, out_axis=-1),
 }
+# One for each operation and way to sum.
+OPERATIONS = ["lrn", "batch_norm", "batch_norm_train, masked", "rms_norm", "group_norm, segments"]
 
 
 def test_no_public_function_is_left_out():
@@ -43,7 +45,7 @@ def test_no_public_function_is_left_out():
 
 
 @pytest.mark.parametrize("shape", ["batch, 40, 3", *thorough("5, 40, 3")])
-@pytest.mark.parametrize("name", FUNCTIONS)
+@pytest.mark.parametrize("name", [*OPERATIONS, *thorough(*(name for name in FUNCTIONS if name not in OPERATIONS))])
 def test_export(name, shape):
     def with_gradient(x):
         def leaves(x):

@@ -51,9 +51,9 @@ def test_known_hessian():
     assert_values(hessian, [[-7 / 54, -1 / 27], [-1 / 27, 5 / 54]])
 
 
-@pytest.mark.parametrize("radius", [1, 7, 30, *thorough(4, 16)])
+@pytest.mark.parametrize("radius", [1, 30, *thorough(4, 7, 16)])
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("first", [np.nan, np.inf, 1e18])
+@pytest.mark.parametrize("first", [np.nan, *thorough(np.inf, 1e18)])
 def test_a_bad_value_reaches_only_its_window(radius, axis, first):
     clean = np.ones((70, 70), np.float32)
     spoiled = clean.copy()
@@ -131,7 +131,8 @@ def test_zeros_at_the_edge_with_no_bias():
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("window", [(-1, (1, 2)), *thorough((0, 1), ((0, 1), ((1, 0), (2, 1))), (1, 6))])
+@pytest.mark.parametrize("window", [(-1, (1, 2)), (0, 1), ((0, 1), ((1, 0), (2, 1))), (1, 6)])
+@pytest.mark.thorough
 def test_finite_differences_in_every_argument(window):
     axis, radius = window
 

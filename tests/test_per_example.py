@@ -42,7 +42,7 @@ def test_masked_nan_under_a_mask_that_broadcasts_over_the_channels(function):
     chex.assert_tree_all_finite(dx)
 
 
-@pytest.mark.parametrize("epsilon", [0, 1e-5])
+@pytest.mark.parametrize("epsilon", [0, *thorough(1e-5)])
 @pytest.mark.parametrize("name", NORMS)
 def test_an_example_that_is_all_padding_reaches_nothing(name, epsilon):
     def function(x, scale, mask=None):
@@ -165,7 +165,8 @@ def test_rms_over_two_middle_axes():
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("name", ["layer", "group", *thorough("rms", "instance")])
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.thorough
 def test_finite_differences_in_every_argument(name):
     def function(x, scale, offset, epsilon):
         return NORMS[name](x, scale=scale, offset=offset, epsilon=epsilon, mask=np.arange(5).reshape(1, 5, 1) != 1)

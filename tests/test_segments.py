@@ -37,8 +37,8 @@ def together(name, ids, mask, x, scale, **options):
     [
         ((700, 4), (700, 1), (1, 1), {"batch_axis": ()}),
         ((2, 4, 300), (2, 1, 300), (2, 4, 300), {"axis": 1}),
-        ((2, 9, 7, 4), (1, 9, 1, 1), (2, 1, 7, 1), {}),
-        ((6, 2, 5, 4), (6, 2, 5, 1), (6, 1, 1, 1), {"batch_axis": 1}),
+        pytest.param((2, 9, 7, 4), (1, 9, 1, 1), (2, 1, 7, 1), {}, marks=pytest.mark.thorough),
+        pytest.param((6, 2, 5, 4), (6, 2, 5, 1), (6, 1, 1, 1), {"batch_axis": 1}, marks=pytest.mark.thorough),
     ],
     ids=["nodes", "sound", "rows of images", "images"],
 )
@@ -50,7 +50,7 @@ def test_values_and_gradients(name, shape, ids_shape, mask_shape, options):
     )
 
 
-@pytest.mark.parametrize("transform", ["vmap", "vmap over ids", "named vmap", "jvp", *thorough("hessian")])
+@pytest.mark.parametrize("transform", ["vmap over ids", "jvp", *thorough("vmap", "named vmap", "hessian")])
 def test_transformations(transform):
     x, ids = normal((3, 1, 20, 4)), drawn_ids((3, 1, 20, 1))
 
@@ -69,8 +69,8 @@ def test_transformations(transform):
     assert_close(*(jax.jit(partial(run, function))() for function in (together, one_by_one)))
 
 
-@pytest.mark.parametrize("spec", [P("a"), P(None, "a")], ids=["examples", "positions"])
-@pytest.mark.parametrize("how", ["automatic", "explicit", "shard_map"])
+@pytest.mark.parametrize("spec", [P(None, "a"), *thorough(P("a"))], ids=["positions", "examples"])
+@pytest.mark.parametrize("how", ["explicit", "shard_map", *thorough("automatic")])
 def test_on_a_mesh(how, spec):
     x, dy, ids = np.asarray(normal((4, 1200, 4))), np.asarray(normal((4, 1200, 4), 1)), drawn_ids((4, 1200, 1))
 
@@ -89,6 +89,7 @@ def test_on_a_mesh(how, spec):
 
 @pytest.mark.parametrize("name", HARD_INPUTS)
 @pytest.mark.usefixtures("optimized")
+@pytest.mark.thorough
 def test_accuracy_of_a_huge_segment_among_many_small_ones(name):
     x = HARD_INPUTS[name]()
     ids = np.where(np.arange(len(x)) % 1009 == 1, np.arange(len(x)) // 4036 + 1, 0)
@@ -105,6 +106,7 @@ def test_a_constant_segment_gives_exactly_the_offset(name):
     np.testing.assert_array_equal(NORMS[name](x, offset=0.7, segment_ids=ids, num_segments=3), np.float32(0.7))
 
 
+@pytest.mark.thorough
 def test_memory_follows_the_data_and_not_the_segments():
     def scratch(nodes, count):
         x, ids = jax.ShapeDtypeStruct((nodes, 64), "float32"), jax.ShapeDtypeStruct((nodes, 1), "int32")

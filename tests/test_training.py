@@ -100,7 +100,7 @@ def test_matches_a_loop(problem, dtype):
     assert_close((moments, batch_moments(padded, axis=channels, mask=mask)), (expected, expected))
 
 
-@pytest.mark.parametrize("shape", [(50, 3), (2, 17, 19, 3), (16, 14, 14, 2), *thorough((5, 3), (3, 5, 7, 4))])
+@pytest.mark.parametrize("shape", [(50, 3), (16, 14, 14, 2), *thorough((2, 17, 19, 3), (5, 3), (3, 5, 7, 4))])
 @pytest.mark.parametrize("axis", [1, -1, *thorough(0)])
 def test_gradients_match_autodiff(shape, axis):
     arguments = normal(shape, mean=3), normal(shape[-1], 1), normal(shape[-1], 2)
@@ -114,7 +114,8 @@ def test_gradients_match_autodiff(shape, axis):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("mask", [(np.arange(4) != 1).reshape(4, 1, 1), *thorough(None)])
+@pytest.mark.parametrize("mask", [(np.arange(4) != 1).reshape(4, 1, 1), None])
+@pytest.mark.thorough
 def test_finite_differences_in_every_argument(mask):
     def function(x, scale, offset, epsilon):
         return batch_norm_train(x, scale=scale, offset=offset, epsilon=epsilon, axis=1, mask=mask)

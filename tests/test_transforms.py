@@ -84,12 +84,12 @@ TRANSFORMS = {
 
 
 # The operations share their plumbing.
-EVERYWHERE = ("grad", "grad of vmap", "hessian")
+BASIC = ("vmap over parameters", "jvp", "hessian", "checkpoint")
 GRID = [
     pytest.param(operation, transform, marks=[] if is_distinct else pytest.mark.thorough)
     for operation in OPERATIONS
     for transform in TRANSFORMS
-    for is_distinct in [operation == "batch_norm_train" or transform in EVERYWHERE]
+    for is_distinct in [transform == "grad of vmap" or (operation == "batch_norm_train" and transform in BASIC)]
 ]
 
 

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from jaxnorm.layers import equinox, linen
 from tests.frameworks import import_nnx
-from tests.reference import assert_close, f64, make_mesh, normal, own_statistics_plain
+from tests.reference import assert_close, f64, make_mesh, normal, own_statistics_plain, thorough
 
 pytestmark = pytest.mark.usefixtures("lenient")
 
@@ -69,7 +69,7 @@ class Twice(nn.Module):
         return blocks[1](blocks[0](x, train)[0], train)[0]
 
 
-KINDS = ["plain", "shared", "scanned", "scanned and shared", "mapped", "rematerialized", "jitted"]
+KINDS = ["shared", "scanned", *thorough("plain", "scanned and shared", "mapped", "rematerialized", "jitted")]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -218,7 +218,7 @@ def nnx_model(kind):
     return Model()
 
 
-@pytest.mark.parametrize("kind", ["plain", "shared", "scanned", "mapped", "rematerialized"])
+@pytest.mark.parametrize("kind", ["shared", "scanned", *thorough("plain", "mapped", "rematerialized")])
 def test_nnx(kind):
     (flax_nnx, nnx), stock = import_nnx(), nnx_model(kind)
     start, ours = jax.tree.leaves(flax_nnx.state(stock)), nnx.convert(stock)
@@ -281,8 +281,8 @@ def run_equinox(model, state, x=X):
     return jax.vmap(model, (0, None), (0, None), "batch")(x, jax.tree.map(lambda leaf: leaf, state))
 
 
-@pytest.mark.parametrize("kind", ["plain", "scanned"])
-@pytest.mark.parametrize("mode", ["batch", "ema", "renorm"])
+@pytest.mark.parametrize("kind", ["plain", *thorough("scanned")])
+@pytest.mark.parametrize("mode", ["batch", *thorough("ema", "renorm")])
 def test_equinox(mode, kind):
     make = (
         partial(equinox.BatchRenorm, 4, "batch")
