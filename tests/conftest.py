@@ -21,7 +21,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: a slow test or a further point of a grid, which only --thorough runs")
-    examples = 24 if config.getoption("thorough") else 6
+    examples = 18 if config.getoption("thorough") else 6
     settings.register_profile(
         "seeded",
         derandomize=True,

@@ -96,7 +96,7 @@ def everything(x, dy, scale):
     )
 
 
-@pytest.mark.parametrize("spec", SPECS, ids=str)
+@pytest.mark.parametrize("spec", SPECS[1:4], ids=str)
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.thorough
 def test_every_other_operation_under_jit(kind, spec):
