@@ -122,7 +122,7 @@ WAYS |= {f"{name}, under grad": under_grad(WAYS[name]) for name in ("layer", "gr
 WAYS = {name: jax.jit(function) for name, function in WAYS.items()}
 
 
-@settings(max_examples=400)
+@settings(max_examples=25 * settings().max_examples)
 @given(channels())
 def test_any_channel_is_normalized_accurately(channel):
     x, mask = channel

@@ -205,7 +205,7 @@ def test_lrn_and_given_statistics_in_shard_map(check_vma):
     assert_close(*(jax.jit(partial(value_and_pullback, f))(DY, X, SCALE) for f in (mapped, function)))
 
 
-@pytest.mark.parametrize("name", [*MAPS, "shard_map"])
+@pytest.mark.parametrize("name", ["vmap", "shard_map", *thorough("pmap")])
 def test_groups(name):
     groups = [[0, 5, 6], [1, 2, 3, 4, 7]]
 
@@ -318,7 +318,7 @@ text = jax.jit(jax.grad(lambda x: jaxnorm.batch_norm_train(x)[0].sum())).lower(x
     assert subprocess.check_output(command, text=True) == here["text"]
 
 
-@pytest.mark.parametrize("name", ["shard_map", *thorough("vmap")])
+@pytest.mark.parametrize("name", ["shard_map", "vmap"])
 @pytest.mark.parametrize(
     ("function", "sharded"),
     [
@@ -329,6 +329,7 @@ text = jax.jit(jax.grad(lambda x: jaxnorm.batch_norm_train(x)[0].sum())).lower(x
     ],
     ids=["layer", "rms", "group", "instance"],
 )
+@pytest.mark.thorough
 def test_features_or_a_sequence_spread_over_a_named_axis(function, sharded, name):
     def local(x, scale):
         return function(x, scale=scale, axis_name="batch")

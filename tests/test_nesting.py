@@ -128,7 +128,7 @@ class Problem:
             return self.nested(formula, mesh)(*map(placed, (x, scale, mask, dy), splits))
 
 
-@pytest.mark.parametrize("seed", [*range(8), *thorough(*range(8, 40))])
+@pytest.mark.parametrize("seed", [*range(6), *thorough(*range(6, 40))])
 def test_a_nesting_on_a_mesh_equals_one_device(seed):
     problem = Problem.drawn(seed)
     expected = problem.nested(plain, None)(*problem.arrays())

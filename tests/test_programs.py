@@ -124,6 +124,7 @@ def whole_and_mapped(name):
         ("group", (4, 1024, 16, 16)),
     ],
 )
+@pytest.mark.thorough
 def test_equinox_under_vmap_moves_what_the_function_moves_on_the_whole_batch(name, shape):
     whole, mapped = (compiled(function, shape).passes for function in whole_and_mapped(name))
     assert mapped <= 1.05 * whole

@@ -36,7 +36,7 @@ def together(name, ids, mask, x, scale, **options):
     ("shape", "ids_shape", "mask_shape", "options"),
     [
         ((700, 4), (700, 1), (1, 1), {"batch_axis": ()}),
-        ((2, 4, 300), (2, 1, 300), (2, 4, 300), {"axis": 1}),
+        pytest.param((2, 4, 300), (2, 1, 300), (2, 4, 300), {"axis": 1}, marks=pytest.mark.thorough),
         pytest.param((2, 9, 7, 4), (1, 9, 1, 1), (2, 1, 7, 1), {}, marks=pytest.mark.thorough),
         pytest.param((6, 2, 5, 4), (6, 2, 5, 1), (6, 1, 1, 1), {"batch_axis": 1}, marks=pytest.mark.thorough),
     ],

@@ -36,6 +36,7 @@ def test_large_mean():
     assert_values(y, [-1.341635, -0.447212, 0.447212, 1.341635])
 
 
+@pytest.mark.thorough
 def test_derivatives_to_third_order():
     def function(first):
         return one_channel(jnp.stack([first, 1.0, 3.0]), epsilon=1)[0][0]

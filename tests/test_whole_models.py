@@ -242,6 +242,7 @@ def test_nnx(kind):
     assert_close((frozen(X), flax_nnx.state(nnx.recompute_statistics(frozen, [X]))), (new(X), flax_nnx.state(new)))
 
 
+@pytest.mark.thorough
 def test_nnx_attention_annotations_and_named_axes():
     flax_nnx, nnx = import_nnx()
     attention = flax_nnx.MultiHeadAttention(2, 4, normalize_qk=True, decode=False, rngs=flax_nnx.Rngs(0))
