@@ -80,7 +80,7 @@ gpu: gpu-tests gpu-times
 
 gpu-tests:
 	@$(PYTHON) -c "import jax, sys; sys.exit(jax.default_backend() != '$(BACKEND)' and 'JAX finds no GPU.')"
-	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 $(CORE)
+	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 --thorough $(CORE)
 
 gpu-times:
 	$(PYTHON) -m benchmarks --gpu --peers torch torch_compile $(ARGS)
